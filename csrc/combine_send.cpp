@@ -1,0 +1,116 @@
+#include "combine.h"
+
+namespace deep_ep {
+
+bool CombineStep::send(int ticket, Word round, const CombineArgs& args) {
+  if (route_.rows == kPadded && !match_picks(args)) return false;
+  const Word sequence = lane_.next_sequence();
+  if (!lane_.await_credit(sequence)) return false;
+
+  // The caller may change its ids and weights before a hook sums the rows.
+  if (format_.by_pick) std::copy(choices_.begin(), choices_.end(), saved_choices(sequence, args));
+  sums_.clear();
+  counts_.assign(num_ranks_, 0);
+  for (int i = 1; i <= num_ranks_; ++i) {
+    const int peer = (rank_ + i) % num_ranks_;
+    if (!plan_message(peer, sequence, round, args)) return peers_.fail(kCorrupt, peer);
+  }
+  write_messages(args);
+  lane_.post(sequence, ticket, counts_.data(), {sequence_of_route(args.sent), args.round_tokens, format_.fingerprint});
+  return true;
+}
+
+// Holds the combine's ids against the dispatch's. By pick, a token may drop its picks or reorder them. If the weights
+// went out with the dispatch, it is too late to change either.
+bool CombineStep::match_picks(const CombineArgs& args) {
+  choices_.resize(args.num_tokens * num_topk_);
+  for (Word token = 0; token < args.num_tokens; ++token) {
+    const int32_t* ids = picks_of(args.sent, token);
+    for (Word k = 0, at = token * num_topk_; k < num_topk_; ++k, ++at) {
+      const Word id = read_id(args.topk_idx, args.id_bytes, at);
+      Word column = k;
+      if (!format_.by_pick) {
+        if (id != ids[k] || (id >= 0 && std::memcmp(ids + num_topk_ + k, args.topk_weights + at, 4))) {
+          return peers_.fail(kWeightChanged, token, k);
+        }
+      } else if (id == -1) {
+        column = -1;
+      } else if (id != ids[k] && (column = std::find(ids, ids + num_topk_, id) - ids) == num_topk_) {
+        return peers_.fail(kNotDispatched, token, id);
+      }
+      choices_[at] = {static_cast<int32_t>(column), args.topk_weights[at]};
+    }
+  }
+  return true;
+}
+
+bool CombineStep::plan_message(int peer, Word sequence, Word round, const CombineArgs& args) {
+  const Word begin = find_entry(peer, round * args.round_tokens, args);
+  const Word count = counts_[peer] = find_entry(peer, (round + 1) * args.round_tokens, args) - begin;
+  if (count < 0 || count > args.round_tokens) return false;
+  for (Word i = 0; i < count; ++i) {
+    char* record = lane_.part(peer, rank_, sequence) + i * format_.record_bytes;
+    if (!skips_slot(peer, args) && !plan_entry(begin + i, lane_.slot(peer, sequence), record, args)) return false;
+    if (!returns_weights()) continue;
+    const int32_t* rows = entry_of(begin + i, args) + kPicksAt;
+    float* weights = reinterpret_cast<float*>(record + format_.extras_offset);
+    for (Word k = 0; k < num_topk_; ++k) {
+      if (route_.rows == kByRank) {
+        weights[k] = args.row_weights[(begin + i) * num_topk_ + k];
+      } else {
+        weights[k] = row_of(rows[k], args) ? args.row_weights[rows[k] < 0 ? flip_repeat(rows[k]) : rows[k]] : 0;
+      }
+    }
+  }
+  return true;
+}
+
+// Lists what one received token sends back: each pick's row into `slot`, or one row into `record`.
+bool CombineStep::plan_entry(Word index, char* slot, char* record, const CombineArgs& args) {
+  if (route_.rows == kByRank) {
+    if (index >= args.num_rows) return false;
+    sums_.add(row_of(index, args), 1);
+    sums_.close(record);
+    return true;
+  }
+  const int32_t* entry = entry_of(index, args);
+  const int32_t* rows = entry + kPicksAt;
+  Word return_row = entry[kReturnRowAt];
+  for (Word k = 0; k < num_topk_; ++k) {
+    // An unweighted sum counts a repeated pick once, as its one row already stands for both.
+    if (rows[k] == -1 || (rows[k] < 0 && route_.rows == kPacked)) continue;
+    const char* row = row_of(rows[k], args);
+    if (!row) return false;
+    sums_.add(row, route_.rows == kPadded && !format_.by_pick ? as_float(rows[num_topk_ + k]) : 1);
+    if (!format_.by_pick) continue;
+    if (return_row < 0 || return_row >= args.round_tokens * num_topk_) return false;
+    sums_.close(slot + return_row++ * format_.record_bytes);
+  }
+  if (!format_.by_pick) sums_.close(record);
+  return true;
+}
+
+void CombineStep::write_messages(const CombineArgs& args) const {
+  const Fingerprint& kind = format_.fingerprint;
+  const TypedRowKernels& typed = rows_.of[kind.dtype];
+  const bool bypass_cache = static_cast<Word>(sums_.outs.size()) * format_.token_bytes > kStreamBytes;
+  parallel_for(sums_.outs.size(), sums_.rows.size() * format_.token_bytes, args.max_workers, [&](Word from, Word to) {
+    std::vector<char> total(kind.use_logfmt ? format_.token_bytes : 0);
+    for (Word i = from; i < to; ++i) {
+      const Word first = sums_.ends[i], size = sums_.ends[i + 1] - first;
+      char* record = sums_.outs[i];
+      if (!returns_copies()) {
+        typed.sum(kind.use_logfmt ? total.data() : record, sums_.rows.data() + first, sums_.weights.data() + first,
+                  size, kind.hidden, bypass_cache && !kind.use_logfmt);
+      } else if (!kind.use_logfmt) {
+        rows_.copy(record, sums_.rows[first], format_.token_bytes, bypass_cache);
+      }
+      if (kind.use_logfmt) {
+        typed.encode_logfmt(returns_copies() ? sums_.rows[first] : total.data(), kind.hidden, record,
+                            reinterpret_cast<float*>(record + format_.extras_offset));
+      }
+    }
+  });
+}
+
+}  // namespace deep_ep

@@ -1,0 +1,49 @@
+// One round of a dispatch: pack tokens for their ranks, and unpack those that arrive.
+#pragma once
+
+#include "step.h"
+
+namespace deep_ep {
+
+class DispatchStep : Step {
+ public:
+  DispatchStep(const Peers& peers, const LaneLayout& layout, const RowKernels& rows, const DispatchFormat& format)
+      : Step(peers, layout, rows, format.route), format_(format) {}
+
+  using Args = DispatchArgs;
+  bool send(int ticket, Word round, const DispatchArgs& args);
+  bool receive(int phases, int ticket, Word round, const DispatchArgs& args);
+
+ private:
+  // A row of the output, and where its bytes are.
+  struct Move {
+    const char *payload, *scales;
+    int32_t row, expert;
+  };
+
+  // dispatch_send.cpp
+  bool save_picks(const DispatchArgs& args) const;
+  void write_headers(Word sequence, const DispatchArgs& args);
+  void write_record_heads(Word sequence, Word begin, Word end, const DispatchArgs& args);
+  void write_payloads(Word begin, Word end, const DispatchArgs& args) const;
+
+  // dispatch_receive.cpp
+  bool read_headers(Word sequence, const DispatchArgs& args, Word& num_rows);
+  bool place_records(int source, Word sequence, const DispatchArgs& args);
+  bool place_picks(const int32_t* head, int32_t* entry, int32_t* cursors, Move move, const DispatchArgs& args);
+  void copy_payloads(const DispatchArgs& args) const;
+  void transpose_scales(const DispatchArgs& args);
+  void zero_gaps(const DispatchArgs& args) const;
+  char* scales_of(Word row, const DispatchArgs& args) const;
+
+  bool skips_slot(int peer, const DispatchArgs& args) const {
+    return peer == rank_ && args.in_place && format_.fingerprint.cast == kNoCast;
+  }
+
+  const DispatchFormat format_;
+  std::vector<int32_t> counts_, last_seen_, return_rows_, record_ends_, tally_;
+  std::vector<char*> records_;
+  std::vector<Move> moves_, sorted_moves_;
+};
+
+}  // namespace deep_ep

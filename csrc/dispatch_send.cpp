@@ -1,0 +1,110 @@
+#include "dispatch.h"
+
+namespace deep_ep {
+
+bool DispatchStep::send(int ticket, Word round, const DispatchArgs& args) {
+  if (round == 0 && !save_picks(args)) return false;
+  const Word sequence = lane_.next_sequence();
+  if (!lane_.await_credit(sequence)) return false;
+
+  if (round == 0) write_headers(sequence, args);
+  const Word begin = std::min(round * args.round_tokens, args.num_tokens);
+  const Word end = std::min(begin + args.round_tokens, args.num_tokens);
+  write_record_heads(sequence, begin, end, args);
+  write_payloads(begin, end, args);
+  const Word origin = args.origin ? sequence_of_route(args.origin) : 0;
+  lane_.post(sequence, ticket, counts_.data(), {origin, args.round_tokens, format_.fingerprint});
+  return true;
+}
+
+// Checks the ids and copies them to the route, from where all later steps read them.
+bool DispatchStep::save_picks(const DispatchArgs& args) const {
+  for (Word token = 0; token < args.num_tokens; ++token) {
+    int32_t* picks = picks_of(args.sent, token);
+    for (Word k = 0; k < num_topk_; ++k) {
+      const Word id = read_id(args.topk_idx, args.id_bytes, token * num_topk_ + k);
+      if (id < -1 || id >= route_.num_experts) return peers_.fail(kBadId, token, id, route_.num_experts);
+      picks[k] = id;
+    }
+    if (args.topk_weights) std::memcpy(picks + num_topk_, args.topk_weights + token * num_topk_, 4 * num_topk_);
+  }
+  return true;
+}
+
+void DispatchStep::write_headers(Word sequence, const DispatchArgs& args) {
+  std::memcpy(args.sent, &sequence, sizeof sequence);
+  // Tokens per rank, then per expert. A token counts once for each, however often it picks it.
+  tally_.assign(num_ranks_ + route_.num_experts, 0);
+  last_seen_.assign(tally_.size(), -1);
+  for (int32_t token = 0; token < args.num_tokens; ++token) {
+    const int32_t* ids = picks_of(args.sent, token);
+    for (Word k = 0; k < num_topk_; ++k) {
+      if (ids[k] < 0) continue;
+      for (const int32_t index : {owner_[ids[k]], num_ranks_ + ids[k]}) {
+        tally_[index] += last_seen_[index] != token;
+        last_seen_[index] = token;
+      }
+    }
+  }
+  const auto per_expert = tally_.begin() + num_ranks_;
+  for (int peer = 0; peer < num_ranks_; ++peer) {
+    int32_t* header = reinterpret_cast<int32_t*>(lane_.part(peer, rank_, sequence));
+    header[0] = args.num_tokens;
+    std::copy(tally_.begin(), per_expert, header + 1);
+    std::copy(per_expert + first_expert_[peer], per_expert + first_expert_[peer + 1], header + 1 + num_ranks_);
+  }
+}
+
+// Gives each token a record at each of its ranks, and notes in `records_` those that still need the payload.
+void DispatchStep::write_record_heads(Word sequence, Word begin, Word end, const DispatchArgs& args) {
+  find_return_rows(args.sent, route_.rows == kPadded ? args.num_tokens : 0, return_rows_);
+  counts_.assign(num_ranks_, 0);
+  last_seen_.assign(num_ranks_, -1);
+  records_.clear();
+  record_ends_.assign(1, 0);
+  for (int32_t token = begin; token < end; ++token) {
+    const int32_t* ids = picks_of(args.sent, token);
+    for (Word k = 0; k < num_topk_; ++k) {
+      if (ids[k] < 0) continue;
+      const int peer = owner_[ids[k]];
+      const int32_t return_row = return_rows_[peer]++;
+      if (last_seen_[peer] == token) continue;
+      last_seen_[peer] = token;
+
+      char* record = lane_.part(peer, rank_, sequence) + format_.header_bytes + counts_[peer]++ * format_.record_bytes;
+      int32_t* head = reinterpret_cast<int32_t*>(record);
+      head[kTokenAt] = token;
+      head[kReturnRowAt] = return_row;
+      const int32_t first = first_expert_[peer], last = first_expert_[peer + 1];
+      for (Word j = 0; j < num_topk_; ++j) head[kPicksAt + j] = ids[j] >= first && ids[j] < last ? ids[j] - first : -1;
+      if (args.topk_weights) std::memcpy(head + kPicksAt + num_topk_, ids + num_topk_, 4 * num_topk_);
+      if (!skips_slot(peer, args)) records_.push_back(record);
+    }
+    record_ends_.push_back(records_.size());
+  }
+}
+
+void DispatchStep::write_payloads(Word begin, Word end, const DispatchArgs& args) const {
+  const Fingerprint& kind = format_.fingerprint;
+  parallel_for(end - begin, records_.size() * format_.token_bytes, args.max_workers, [&](Word from, Word to) {
+    for (Word i = from; i < to; ++i) {
+      Word next = record_ends_[i];
+      if (next == record_ends_[i + 1]) continue;
+      const char* payload = args.x + (begin + i) * format_.token_bytes;
+      const char* scales = args.scales ? args.scales + (begin + i) * kind.scale_bytes : nullptr;
+      if (kind.cast != kNoCast) {  // quantise once, and copy that for the other ranks
+        char* first = records_[next++];
+        rows_.of[kind.dtype].quantize(payload, kind.hidden, kind.cast, first + format_.payload_offset,
+                                      first + format_.scales_offset);
+        payload = first + format_.payload_offset;
+        scales = first + format_.scales_offset;
+      }
+      for (; next < record_ends_[i + 1]; ++next) {
+        if (scales) std::memcpy(records_[next] + format_.scales_offset, scales, kind.scale_bytes);
+        rows_.copy(records_[next] + format_.payload_offset, payload, format_.payload_bytes, false);
+      }
+    }
+  });
+}
+
+}  // namespace deep_ep

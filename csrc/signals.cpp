@@ -1,0 +1,134 @@
+#include "signals.h"
+
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <utility>
+
+namespace deep_ep {
+namespace {
+
+constexpr Word kSpinNs = 20'000;       // after this a busy wait offers its core to others
+constexpr Word kSliceNs = 20'000'000;  // after this it returns to Python
+constexpr long kNapNs = 2'000'000;     // a rank that runs Triton kernels wakes nobody, so sleep is short
+
+Word now_ns() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace
+
+Peers::Peers(int rank, std::vector<char*> bases, std::vector<int32_t*> sleepers, Word* report, Word control_offset,
+             Word busy_ns)
+    : rank_(rank),
+      bases_(std::move(bases)),
+      sleepers_(std::move(sleepers)),
+      report_(report),
+      control_offset_(control_offset),
+      busy_ns_(busy_ns) {}
+
+void Peers::release(Word offset, Word value) const {
+  for (char* base : bases_) __atomic_store_n(reinterpret_cast<Word*>(base + offset), value, __ATOMIC_RELEASE);
+  // Pairs with the fence in acquire(): either the sleeper sees the word, or this rank sees the sleeper.
+  __atomic_thread_fence(__ATOMIC_SEQ_CST);
+  for (int32_t* sleeper : sleepers_) {
+    if (__atomic_load_n(sleeper, __ATOMIC_RELAXED) && __atomic_exchange_n(sleeper, 0, __ATOMIC_RELAXED)) {
+      syscall(SYS_futex, sleeper, FUTEX_WAKE, 1, nullptr, nullptr, 0);
+    }
+  }
+}
+
+bool Peers::acquire(Word offset, Word value, Word* wait_stats) const {
+  Word* missing = report_ + kMissingAt;
+  std::fill_n(missing, size(), 1);
+  int num_missing = size();
+  // Each rank that is still missing is charged the time since the last look.
+  const auto look = [&](Word waited_ns) {
+    for (int peer = 0; peer < size(); ++peer) {
+      if (!missing[peer]) continue;
+      if (wait_stats) wait_stats[peer] += waited_ns;
+      if (__atomic_load_n(reinterpret_cast<Word*>(base(rank_) + offset + peer * kLineBytes), __ATOMIC_ACQUIRE) >=
+          value) {
+        missing[peer] = 0;
+        --num_missing;
+      }
+    }
+    return num_missing == 0;
+  };
+  if (look(0)) return true;
+
+  int32_t* sleeper = sleepers_[rank_];
+  const Word start = now_ns();
+  for (Word last = start; last - start < kSliceNs;) {
+    if (last - start < std::min(kSpinNs, busy_ns_)) {
+      relax();
+    } else if (last - start < busy_ns_) {
+      sched_yield();
+    } else {
+      __atomic_store_n(sleeper, 1, __ATOMIC_RELAXED);
+      __atomic_thread_fence(__ATOMIC_SEQ_CST);
+      const timespec nap{0, kNapNs};
+      if (!look(0)) syscall(SYS_futex, sleeper, FUTEX_WAIT, 1, &nap, nullptr, 0);
+      __atomic_store_n(sleeper, 0, __ATOMIC_RELAXED);
+    }
+    const Word now = now_ns();
+    if (look(now - std::exchange(last, now))) return true;
+  }
+  return fail(kWaiting);
+}
+
+bool Peers::fail(Fault fault, Word a, Word b, Word c) const {
+  const Word words[] = {fault, a, b, c};
+  std::memcpy(report_ + (fault >= kBadId ? kRefusalAt : kFaultAt), words, sizeof words);
+  return false;
+}
+
+int Peers::meet(int phases) const {
+  Word& meetings = *reinterpret_cast<Word*>(base(rank_) + control_offset_);
+  const Word lines = control_offset_ + kLineBytes;
+  if (phases & kSend) release(lines + rank_ * kLineBytes, ++meetings);
+  return acquire(lines, meetings) ? 0 : kReceive;
+}
+
+bool Lane::await_credit(Word sequence) const { return peers_.acquire(credits_offset(sequence), sequence - 2); }
+
+void Lane::post(Word sequence, int ticket, const int32_t* counts, const Terms& terms) const {
+  for (int peer = 0; peer < peers_.size(); ++peer) {
+    Line& theirs = line(peer, peers_.rank(), sequence);
+    theirs.count = counts[peer];
+    theirs.terms = terms;
+  }
+  counters().sent = counters().tickets[ticket] = sequence;
+  peers_.release(lines_offset(sequence) + peers_.rank() * kLineBytes, sequence);
+}
+
+bool Lane::await_messages(Word sequence, Word* wait_stats) const {
+  if (!peers_.acquire(lines_offset(sequence), sequence, wait_stats)) return false;
+  const int rank = peers_.rank();
+  const Line& mine = line(rank, rank, sequence);
+  for (int peer = 0; peer < peers_.size(); ++peer) {
+    const Line& theirs = line(rank, peer, sequence);
+    if (theirs.sequence != sequence) return peers_.fail(kCorrupt, peer);
+    if (std::memcmp(&theirs.terms, &mine.terms, sizeof(Terms))) {
+      return peers_.fail(kMismatch, peer, lines_offset(sequence));
+    }
+  }
+  return true;
+}
+
+void Lane::give_credit(Word sequence) const {
+  peers_.release(credits_offset(sequence) + peers_.rank() * kLineBytes, sequence);
+}
+
+}  // namespace deep_ep

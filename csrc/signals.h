@@ -1,0 +1,79 @@
+// Signal and wait between processes that map each other's buffers.
+#pragma once
+
+#include <vector>
+
+#include "contract.h"
+
+namespace deep_ep {
+
+// The ranks of one buffer, as this process maps them.
+class Peers {
+ public:
+  // `sleepers[r]` is the futex word on which rank r sleeps. A wait keeps its core for `busy_ns` before it sleeps.
+  Peers(int rank, std::vector<char*> bases, std::vector<int32_t*> sleepers, Word* report, Word control_offset,
+        Word busy_ns);
+
+  int rank() const { return rank_; }
+  int size() const { return static_cast<int>(bases_.size()); }
+  char* base(int peer) const { return bases_[peer]; }
+
+  // Stores `value` at `offset` of every rank's buffer, after all that this rank has read or written so far.
+  void release(Word offset, Word value) const;
+
+  // Waits until each rank's word, one line after another from `offset` of this buffer, has reached `value`.
+  // Gives up after a few milliseconds, so that Python can look for signals, deaths and the deadline.
+  bool acquire(Word offset, Word value, Word* wait_stats = nullptr) const;
+
+  // Writes a report. Returns false, for the caller to pass on.
+  bool fail(Fault fault, Word a = 0, Word b = 0, Word c = 0) const;
+
+  // A barrier. Returns the phases that are left.
+  int meet(int phases) const;
+
+ private:
+  int rank_;
+  std::vector<char*> bases_;
+  std::vector<int32_t*> sleepers_;
+  Word* report_;
+  Word control_offset_, busy_ns_;
+};
+
+// Two slots, used in turn by numbered calls.
+class Lane {
+ public:
+  Lane(const Peers& peers, const LaneLayout& layout) : peers_(peers), layout_(layout) {}
+
+  Word next_sequence() const { return counters().sent + 1; }
+  Word sequence_of(int ticket) const { return counters().tickets[ticket]; }
+
+  char* slot(int owner, Word sequence) const {
+    return head(owner) + layout_.head_bytes + (sequence & 1) * layout_.slot_bytes;
+  }
+  char* part(int owner, int sender, Word sequence) const { return slot(owner, sequence) + sender * layout_.part_bytes; }
+  Word count(int sender, Word sequence) const { return line(peers_.rank(), sender, sequence).count; }
+
+  // Whether every rank has read the call that last used this call's slot.
+  bool await_credit(Word sequence) const;
+  // Tells each rank r that its message, of `counts[r]` records, is complete.
+  void post(Word sequence, int ticket, const int32_t* counts, const Terms& terms) const;
+  // Whether every rank has posted this call, on the same terms.
+  bool await_messages(Word sequence, Word* wait_stats) const;
+  void give_credit(Word sequence) const;
+
+ private:
+  char* head(int owner) const { return peers_.base(owner) + layout_.offset; }
+  Word lines_offset(Word sequence) const { return layout_.offset + (sequence & 1) * peers_.size() * kLineBytes; }
+  Word credits_offset(Word sequence) const {
+    return layout_.offset + layout_.credits_offset + (sequence & 1) * sizeof(Word);
+  }
+  Line& line(int owner, int sender, Word sequence) const {
+    return *reinterpret_cast<Line*>(peers_.base(owner) + lines_offset(sequence) + sender * kLineBytes);
+  }
+  Counters& counters() const { return *reinterpret_cast<Counters*>(head(peers_.rank()) + layout_.counters_offset); }
+
+  const Peers& peers_;
+  LaneLayout layout_;
+};
+
+}  // namespace deep_ep

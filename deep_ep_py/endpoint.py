@@ -1,0 +1,34 @@
+"""What `Buffer` and `ElasticBuffer` have in common."""
+
+from typing import Self
+
+import torch
+
+from deep_ep_py.exchange.session import Session
+
+
+class Endpoint:
+    """One rank's end of an exchange. As a context manager, it destroys itself on leaving."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.rank = session.rank
+        self.device = session.torch_device
+
+    def destroy(self) -> None:
+        """Frees the buffer, and waits for no other rank. It also happens when the last reference goes."""
+        self._session.destroy()
+
+    def synchronize(self) -> None:
+        """Waits for the calls queued on a GPU, and raises what they reported. CPU calls have raised already."""
+        self._session.synchronize()
+
+    def get_comm_stream(self) -> torch.Stream:
+        """The stream on which asynchronous calls run."""
+        return self._session.device.comm_stream()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.destroy()

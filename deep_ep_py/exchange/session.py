@@ -1,0 +1,178 @@
+"""One rank's side of a buffer, from its making to its end."""
+
+import dataclasses
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from deep_ep_py import links
+from deep_ep_py.devices import open_device, resolve_device
+from deep_ep_py.devices.interface import Device, Result
+from deep_ep_py.errors import ExchangeError, RankLostError
+from deep_ep_py.events import Event, EventOverlap
+from deep_ep_py.exchange.checks import check_int
+from deep_ep_py.exchange.high_throughput import HighThroughput
+from deep_ep_py.exchange.lane import Lane, Receipt
+from deep_ep_py.exchange.low_latency import LowLatency
+from deep_ep_py.exchange.watch import Watch
+from deep_ep_py.kernels import open_kernels
+from deep_ep_py.kernels.interface import RECEIVE, SEND, Report, Site
+from deep_ep_py.layout import MAX_RANKS, BufferLayout, LaneLayout
+from deep_ep_py.links.bootstrap import Bootstrap
+from deep_ep_py.links.interface import Link
+from deep_ep_py.links.presence import Presence
+from deep_ep_py.options import Options
+
+_FAULT, _REFUSAL = int(Report.FAULT), int(Report.REFUSAL)
+
+
+def settle_options(options: Options | None, timeout: float | None, link: str | None) -> Options:
+    if options is not None and not isinstance(options, Options):
+        raise TypeError(f"options is a {type(options).__name__}, but must be a deep_ep_py.Options.")
+    keywords: dict[str, Any] = {"timeout_secs": timeout, "link": link}
+    return dataclasses.replace(options or Options.load(), **{k: v for k, v in keywords.items() if v is not None})
+
+
+class Session:
+    """Lets one call in at a time, and remembers a failure until the ranks reset."""
+
+    def __init__(
+        self,
+        bootstrap: Bootstrap,
+        low_latency_bytes: int,
+        high_throughput_bytes: int,
+        device: torch.device | str | int | None,
+        options: Options,
+    ) -> None:
+        self.rank, self.num_ranks = bootstrap.rank, check_int("The number of ranks", bootstrap.num_ranks, 1, MAX_RANKS)
+        self.torch_device = place = resolve_device(device)
+        bootstrap.agree(
+            num_rdma_bytes=low_latency_bytes, num_nvl_bytes=high_throughput_bytes, device=place.type, link=options.link
+        )
+        self.layout = layout = BufferLayout(self.num_ranks, low_latency_bytes, high_throughput_bytes)
+        presence = Presence(bootstrap)
+        self.local_ranks = list(presence.pids)
+        link = links.connect(bootstrap, presence, place, layout, options.link)
+        self.device = open_device(place, presence.num_cores)
+        report = self.device.host_words(Report.MISSING + 2 * self.num_ranks)
+        site = Site(self.rank, layout, link.addresses, presence.sleeper_addresses(), report, presence.num_cores > 0)
+        self._kernels = bootstrap.together(lambda: open_kernels(site, place, options))
+        self._watch = Watch(presence, report, link.memory, options.timeout_secs)
+
+        self._lanes = [Lane(lane, self._watch, self.device) for lane in (layout.low_latency, layout.high_throughput)]
+        self.low_latency = LowLatency(self.rank, self._lanes[0], self._kernels, self.device)
+        # With no bytes of their own, high-throughput calls take turns on the other lane.
+        self.high_throughput = HighThroughput(
+            self.rank, self._lanes[bool(high_throughput_bytes)], self._kernels, self.device
+        )
+        self._link: Link | None = link
+        self._lock = threading.RLock()
+        self._failure: tuple[type[ExchangeError], str, int | None] | None = None
+        self._leave = weakref.finalize(self, _leave, os.getpid(), self._watch, self.device)
+        self._leave.atexit = False  # peers see the process end
+
+    def run(
+        self,
+        call: str,
+        body: Callable[..., Result],
+        args: tuple[Any, ...] = (),
+        is_async: bool = False,
+        after: tuple[Event | None, ...] = (),
+    ) -> tuple[Result, EventOverlap]:
+        with self._lock:
+            if self._failure is not None:
+                raise self._failure[0](f"{call}: {self._failure[1]}", self._failure[2])
+            watch = self._watch
+            watch.is_mid_call = False
+            try:
+                if watch.report[_FAULT] or watch.report[_REFUSAL]:  # from a GPU kernel of an earlier call
+                    watch.raise_reported()
+                watch.call = call
+                return self.device.run(body, args, is_async, after)
+            except ExchangeError as error:
+                self._fail(error)
+                raise
+            except BaseException as error:
+                # Kernels refuse arguments with a ValueError, and have then sent nothing. Anything else, such as
+                # Ctrl-C, has left the call half done.
+                if watch.is_mid_call and not isinstance(error, ValueError):
+                    message = f"{call}: rank {self.rank} was interrupted by {type(error).__name__}."
+                    self._fail(RankLostError(message, self.rank))
+                raise
+
+    def receive(self, call: str, receipt: Receipt) -> None:
+        self.run(call, self._lanes[0].receive, (receipt,))
+
+    def memory_of(self, lane: LaneLayout) -> torch.Tensor:
+        if self._link is None:
+            raise ExchangeError("The buffer has been destroyed.")
+        return self._link.memory[lane.offset :][: lane.num_bytes]
+
+    def synchronize(self) -> None:
+        self.run("synchronize", self._lanes[0].await_device)
+        self.run("synchronize", lambda: None)
+
+    def meet(self) -> None:
+        self._watch.is_mid_call = True
+        self._watch.num_sends += 1
+        if left := self._kernels.meet(SEND | RECEIVE):
+            self._watch.finish(self._kernels.meet, left, self._watch.num_sends)
+
+    def reset(self, call: str) -> None:
+        """Returns every rank's lanes to the clean state. After a failure, it drops the calls that were in flight."""
+        with self._lock:
+            if not self._leave.alive:
+                self.run(call, lambda: None)
+            if self._failure is None and not self._watch.report[_FAULT]:
+                self.run(call, self._settle)
+            else:
+                self._forget_failure()
+            self._watch.is_resetting = True
+            try:
+                self.run(call, self._clean)
+            except BaseException:
+                if self._failure is not None:  # the ranks may now count their meetings differently
+                    self._leave()
+                raise
+            self._watch.is_resetting = False
+
+    def destroy(self) -> None:
+        """Waits for no other rank. Tensors that callers hold stay valid."""
+        with self._lock:
+            self._failure = ExchangeError, "the buffer has been destroyed.", None
+            self._leave()
+            for lane in self._lanes:
+                lane.cancel()
+            self._link = None
+
+    def _settle(self) -> None:
+        for lane in self._lanes:
+            lane.settle()
+
+    def _clean(self) -> None:
+        self.meet()  # every rank has stopped writing to the lines
+        self._watch.presence.recover()  # no sooner: a rank that still waited had to learn of the failure
+        for lane in self._lanes:
+            self.memory_of(lane.layout)[: lane.layout.head_bytes].zero_()
+        self.meet()  # every rank has zeroed its own
+        self._watch.num_sends = 0
+
+    def _fail(self, error: ExchangeError) -> None:
+        self._failure = type(error), f"the buffer failed earlier. {error}", error.rank
+        self._watch.publish(error)
+
+    def _forget_failure(self) -> None:
+        for lane in self._lanes:
+            lane.cancel()
+        self._watch.report[_FAULT] = 0
+        self._failure = None
+
+
+def _leave(pid: int, watch: Watch, device: Device) -> None:
+    if os.getpid() == pid:  # a forked child does not speak for the rank
+        device.close()
+        watch.leave()

@@ -1,0 +1,45 @@
+"""The C++ kernels of `csrc/`."""
+
+from collections.abc import Iterator
+
+from deep_ep_py import _native
+from deep_ep_py.kernels.interface import CombineArgs, DispatchArgs, Site, Step
+from deep_ep_py.layout import CombineFormat, DispatchFormat, LaneLayout
+
+_BUSY_NS = 2_000_000  # waking from sleep costs tens of microseconds, which a wait this long does not notice
+
+
+class CpuKernels:
+    is_synchronous = True
+
+    def __init__(self, site: Site, instruction_set: str) -> None:
+        available = _native.instruction_sets()
+        if instruction_set not in ("auto", *available):
+            raise ValueError(f"instruction_set is {instruction_set!r}, but this processor has {', '.join(available)}.")
+        self._instruction_set = 0 if instruction_set == "auto" else available.index(instruction_set)
+        self._peers = _native.Peers(
+            site.rank,
+            site.addresses,
+            site.sleepers,
+            site.report.data_ptr(),
+            site.layout.control_offset,
+            _BUSY_NS if site.has_own_core else 0,
+        )
+
+    def dispatch_step(self, lane: LaneLayout, message: DispatchFormat) -> Step[DispatchArgs]:
+        return _native.DispatchStep(self._peers, _lane_words(lane), self._instruction_set, tuple(_flat(message))).run
+
+    def combine_step(self, lane: LaneLayout, message: CombineFormat) -> Step[CombineArgs]:
+        return _native.CombineStep(self._peers, _lane_words(lane), self._instruction_set, tuple(_flat(message))).run
+
+    def meet(self, phases: int) -> int:
+        return self._peers.meet(phases)
+
+
+def _lane_words(lane: LaneLayout) -> tuple[int, ...]:
+    return lane.offset, lane.credits_offset, lane.counters_offset, lane.head_bytes, lane.part_bytes, lane.slot_bytes
+
+
+def _flat(fields: tuple) -> Iterator[int]:
+    for field in fields:
+        yield from _flat(field) if isinstance(field, tuple) else (field,)

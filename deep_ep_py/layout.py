@@ -1,0 +1,382 @@
+"""Every offset and size: of the buffer, of the messages in it, and of the tables that a handle keeps.
+
+R ranks, E experts, L experts on this rank, K picks per token, H hidden size, C tokens in a round.
+
+    buffer   | low-latency lane | high-throughput lane | control |
+    lane     | recv-count lines [2, R] | credit lines [R] | counters | slot 0 | slot 1 |
+    slot     | part 0 | ... | part R-1 |     a dispatch, or a combine by rank: one part per sender
+             | C * K rows | picks [C, K] |   a combine by pick: rows where the token's rank assigned them
+    part     | header | record | record | ...                      (dispatch)
+    record   | token, return row, ids [K], weights [K] | scales | payload |
+
+Lines and counters are int64 words; headers, records and routes are int32 words. All zeros is the clean state.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+
+BASE_ALIGNMENT = 2 << 20
+PAGE_BYTES = 4096
+LINE_BYTES = 128
+ROW_ALIGNMENT = 64  # a cache line, so two records never share one
+STATUS_BYTES = PAGE_BYTES  # the host page on which a rank says how it is doing
+GROUP = 128  # channels that share one FP8 scale, or one LogFMT range
+DEFAULT_TOPK = 16  # what a size hint allows for when it is not told
+
+MAX_RANKS = 1024
+MAX_TOPK = 1024
+MAX_EXPERTS = 1 << 16
+MAX_HIDDEN = 1 << 22
+MAX_ROWS = (1 << 31) - 2  # row numbers are int32
+MAX_BUFFER_BYTES = 1 << 40
+
+# A dtype travels as its index here. The first three are those that the kernels compute with.
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+DTYPES = (
+    *FLOAT_DTYPES,
+    torch.float8_e4m3fn,
+    torch.float8_e4m3fnuz,
+    torch.float8_e5m2,
+    torch.float8_e8m0fnu,
+    torch.float4_e2m1fn_x2,
+    torch.uint8,
+    torch.int8,
+    torch.int16,
+    torch.int32,
+    torch.int64,
+    torch.float64,
+)
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def align(value: int, alignment: int) -> int:
+    return ceil_div(value, alignment) * alignment
+
+
+def experts_of(rank: int, num_ranks: int, num_experts: int) -> range:
+    """The experts on `rank`. The first `E % R` ranks hold one more: 5 on 2 gives 0-2 and 3-4."""
+    each, extra = divmod(num_experts, num_ranks)
+    return range(rank * each + min(rank, extra), (rank + 1) * each + min(rank + 1, extra))
+
+
+class Line(IntEnum):
+    """The words of a recv-count line. A sender releases SEQUENCE last."""
+
+    SEQUENCE = 0
+    COUNT = 1  # records in the message
+    ORIGIN = 2  # the sequence number of the dispatch whose handle this call uses, or 0
+    ROUND_TOKENS = 3
+    FINGERPRINT = 4  # the first word of a `Fingerprint`
+
+
+class Counter(IntEnum):
+    """The words of a lane's counter line, which only its own rank touches."""
+
+    SENT = 0  # the last sequence number sent
+    FINISHED = 1  # programs of the running GPU kernel that are done
+    TICKETS = 2  # four words in which sends leave their sequence numbers for their receives
+
+
+class Control(IntEnum):
+    """The words of the control region's first line. One barrier line per peer follows it."""
+
+    MEETINGS = 0
+    FAILED = 1  # a GPU kernel failed, so later ones do nothing
+
+
+class Status(IntEnum):
+    """The int64 words of a status page. The text of the rank's error follows them."""
+
+    SLEEPER = 0  # a futex, on a line of its own, as every send reads it
+    STATE = 16
+    ERROR_KIND = 17
+    CULPRIT = 18
+    HEARTBEAT = 19
+    POSITION = 20
+
+
+STATUS_TEXT_OFFSET = 2 * LINE_BYTES
+
+
+@dataclass(frozen=True)
+class LaneLayout:
+    """Two slots and their lines. Only `offset` counts from the buffer's base; the others count from the lane's."""
+
+    num_ranks: int
+    offset: int
+    num_bytes: int
+
+    @staticmethod
+    def bytes_for(num_ranks: int, slot_bytes: int) -> int:
+        """What to ask a buffer for, so that a lane's slots hold `slot_bytes` each."""
+        head_bytes = LaneLayout(num_ranks, 0, 0).head_bytes
+        lane_bytes = align(head_bytes + 2 * align(slot_bytes, num_ranks * LINE_BYTES), PAGE_BYTES)
+        return lane_bytes + _control_bytes(num_ranks) + STATUS_BYTES
+
+    @property
+    def credits_offset(self) -> int:
+        """One line per peer. Its word `slot` is the last call that the peer has read from that slot of its own."""
+        return 2 * self.num_ranks * LINE_BYTES
+
+    @property
+    def counters_offset(self) -> int:
+        return 3 * self.num_ranks * LINE_BYTES
+
+    @property
+    def head_bytes(self) -> int:
+        return align(self.counters_offset + LINE_BYTES, PAGE_BYTES)
+
+    @property
+    def part_bytes(self) -> int:
+        return max(0, self.num_bytes - self.head_bytes) // (2 * self.num_ranks * LINE_BYTES) * LINE_BYTES
+
+    @property
+    def slot_bytes(self) -> int:
+        return self.num_ranks * self.part_bytes
+
+
+def _control_bytes(num_ranks: int) -> int:
+    return align((1 + num_ranks) * LINE_BYTES, PAGE_BYTES)
+
+
+class BufferLayout:
+    """One rank's memory. The control region and the status page come out of the bytes that the caller allows."""
+
+    def __init__(self, num_ranks: int, low_latency_bytes: int, high_throughput_bytes: int) -> None:
+        self.num_ranks = num_ranks
+        self.low_latency = self._lane(0, low_latency_bytes)
+        self.high_throughput = self._lane(self.low_latency.num_bytes, high_throughput_bytes)
+        self.control_offset = self.high_throughput.offset + self.high_throughput.num_bytes
+        self.num_bytes = self.control_offset + _control_bytes(num_ranks)
+
+    def _lane(self, offset: int, allowed_bytes: int) -> LaneLayout:
+        usable = allowed_bytes // PAGE_BYTES * PAGE_BYTES - _control_bytes(self.num_ranks) - STATUS_BYTES
+        return LaneLayout(self.num_ranks, offset, max(0, usable))
+
+
+class Rows(IntEnum):
+    """Which output row a received token lands on."""
+
+    PADDED = 0  # [L, R*C]: by expert, each with room for every token
+    BY_RANK = 1  # one row per token
+    PACKED = 2  # by expert, each group starting at a multiple of the alignment
+
+
+class Cast(IntEnum):
+    """What a dispatch does to a token before it sends it."""
+
+    NONE = 0
+    FP8 = 1
+    FP8_ROUND_SCALE = 2
+    FP8_UE8M0 = 3
+
+
+class Call(IntEnum):
+    LOW_LATENCY_DISPATCH = 1
+    LOW_LATENCY_COMBINE = 2
+    DISPATCH = 3
+    COMBINE = 4
+
+
+class Fingerprint(NamedTuple):
+    """What all ranks must agree on in one call, beside the line's ORIGIN and ROUND_TOKENS."""
+
+    call: int
+    dtype: int
+    hidden: int
+    num_topk: int
+    num_experts: int
+    has_weights: int
+    cast: int = 0
+    scale_bytes: int = 0
+    use_logfmt: int = 0
+
+
+class Entry(IntEnum):
+    """The words of a record's head, and of an entry in a route's received block."""
+
+    TOKEN = 0
+    RETURN_ROW = 1  # where a combine by pick puts the token's first row from this rank
+    PICKS = 2  # K picks, then K weights
+
+
+class RouteFormat(NamedTuple):
+    """Where a dispatch notes what it did, for the combines that undo it. Offsets count int32 words.
+
+    A route has two blocks. The *sent* block starts with the words below, and ends with one entry per token of this
+    rank: ids [K], weights [K]. The *received* block has one entry per token that arrived, sorted by (source, token):
+    token, return row, rows [K], weights [K]. A row is -1 for another rank's expert, and `-2 - row` for a repeat.
+    """
+
+    rank: int
+    num_ranks: int
+    num_experts: int
+    num_local_experts: int
+    num_topk: int
+    rows: int  # a `Rows`
+    # Words 0 and 1 hold the dispatch's sequence number.
+    max_tokens_at: int  # the most tokens that any rank sent
+    rank_ends_at: int  # [R]: tokens received from ranks 0 to i
+    expert_counts_at: int  # [L]
+    expert_ends_at: int  # [L]: where each expert's rows end (PACKED), or the running sum of aligned counts
+    matrix_at: int  # [R, R]: tokens that ranks 0 to i sent to rank j; absent for PADDED
+    cursors_at: int  # [2, R, L + 1]: each source's next row per expert, then its next entry, by round parity
+    tokens_at: int
+    entry_words: int
+
+    @staticmethod
+    def of(rank: int, num_ranks: int, num_experts: int, num_topk: int, rows: Rows) -> "RouteFormat":
+        local = len(experts_of(rank, num_ranks, num_experts))
+        counts_at = align(3 + num_ranks, 4)  # callers hand this table to kernels that want 16-byte alignment
+        ends_at = align(counts_at + local, 4)
+        matrix_at = align(ends_at + local, 4)
+        cursors_at = matrix_at + (0 if rows == Rows.PADDED else num_ranks * num_ranks)
+        return RouteFormat(
+            rank=rank,
+            num_ranks=num_ranks,
+            num_experts=num_experts,
+            num_local_experts=local,
+            num_topk=num_topk,
+            rows=int(rows),
+            max_tokens_at=2,
+            rank_ends_at=3,
+            expert_counts_at=counts_at,
+            expert_ends_at=ends_at,
+            matrix_at=matrix_at,
+            cursors_at=cursors_at,
+            tokens_at=align(cursors_at + 2 * num_ranks * (local + 1), 4),
+            entry_words=Entry.PICKS + 2 * num_topk,
+        )
+
+    def sent_words(self, num_tokens: int) -> int:
+        return self.tokens_at + 2 * self.num_topk * num_tokens
+
+
+class DispatchFormat(NamedTuple):
+    """A dispatch message.
+
+    The first round's header holds the sender's token count, its tokens for each rank [R], and its tokens for each of
+    the receiver's experts [L]. A record's ids are local to the receiver, and -1 for other ranks' experts.
+    """
+
+    fingerprint: Fingerprint
+    route: RouteFormat
+    token_bytes: int  # a row of the input
+    payload_bytes: int  # a row on the wire, and of the output
+    header_bytes: int
+    scales_offset: int
+    payload_offset: int
+    record_bytes: int
+
+    @staticmethod
+    def of(
+        route: RouteFormat,
+        dtype: torch.dtype,
+        hidden: int,
+        *,
+        cast: Cast = Cast.NONE,
+        scale_bytes: int = 0,
+        has_weights: bool = False,
+    ) -> "DispatchFormat":
+        """`scale_bytes` is for tokens that the caller has quantised; a `cast` brings its own scales."""
+        token_bytes = payload_bytes = hidden * dtype.itemsize
+        if cast != Cast.NONE:
+            groups = ceil_div(hidden, GROUP)
+            payload_bytes, scale_bytes = hidden, align(groups, 4) if cast == Cast.FP8_UE8M0 else 4 * groups
+        call = Call.LOW_LATENCY_DISPATCH if route.rows == Rows.PADDED else Call.DISPATCH
+        scales_offset = align(4 * route.entry_words, 16)
+        payload_offset = align(scales_offset + scale_bytes, ROW_ALIGNMENT)
+        return DispatchFormat(
+            fingerprint=_fingerprint(call, route, dtype, hidden, has_weights, cast=int(cast), scale_bytes=scale_bytes),
+            route=route,
+            token_bytes=token_bytes,
+            payload_bytes=payload_bytes,
+            header_bytes=align(4 * (1 + route.num_ranks + ceil_div(route.num_experts, route.num_ranks)), LINE_BYTES),
+            scales_offset=scales_offset,
+            payload_offset=payload_offset,
+            record_bytes=align(payload_offset + payload_bytes, ROW_ALIGNMENT),
+        )
+
+    def slot_bytes(self, round_tokens: int) -> int:
+        return self.route.num_ranks * (self.header_bytes + round_tokens * self.record_bytes)
+
+
+class CombineFormat(NamedTuple):
+    """A combine message: records of a payload, then LogFMT's ranges or the K weights that travel back.
+
+    By pick, each pick's row returns on its own. By rank, the expert's rank sums a token's rows and returns one.
+    In LogFMT each group of channels keeps its place in the payload, and fills 160 bytes of it.
+    """
+
+    fingerprint: Fingerprint
+    route: RouteFormat
+    by_pick: int
+    token_bytes: int
+    extras_offset: int
+    record_bytes: int
+
+    @staticmethod
+    def of(
+        route: RouteFormat, dtype: torch.dtype, hidden: int, *, has_weights: bool = False, use_logfmt: bool = False
+    ) -> "CombineFormat":
+        """With PADDED rows, `has_weights` says that the dispatch carried them, so the expert's rank applies them."""
+        padded = route.rows == Rows.PADDED
+        call = Call.LOW_LATENCY_COMBINE if padded else Call.COMBINE
+        extras_offset = align(hidden * dtype.itemsize, 16)
+        extras_bytes = 8 * (hidden // GROUP) * use_logfmt if padded else 4 * route.num_topk * has_weights
+        return CombineFormat(
+            fingerprint=_fingerprint(call, route, dtype, hidden, has_weights, use_logfmt=int(use_logfmt)),
+            route=route,
+            by_pick=int(padded and not has_weights),
+            token_bytes=hidden * dtype.itemsize,
+            extras_offset=extras_offset,
+            record_bytes=align(extras_offset + extras_bytes, ROW_ALIGNMENT),
+        )
+
+    def slot_bytes(self, round_tokens: int) -> int:
+        if self.by_pick:  # behind the rows, the receiver keeps each pick's column and weight until it sums them
+            return round_tokens * self.route.num_topk * (self.record_bytes + 8)
+        return self.route.num_ranks * round_tokens * self.record_bytes
+
+
+def _fingerprint(
+    call: Call, route: RouteFormat, dtype: torch.dtype, hidden: int, has_weights: bool, **rest: int
+) -> Fingerprint:
+    return Fingerprint(
+        int(call), DTYPES.index(dtype), hidden, route.num_topk, route.num_experts, int(has_weights), **rest
+    )
+
+
+def round_tokens_in(lane: LaneLayout, message: DispatchFormat | CombineFormat) -> int:
+    """The most tokens per rank that one round of `message` can move through `lane`."""
+    fixed = message.slot_bytes(0)
+    return max(0, lane.slot_bytes - fixed) // (message.slot_bytes(1) - fixed)
+
+
+def low_latency_bytes(
+    max_tokens: int, hidden: int, num_ranks: int, num_experts: int, num_topk: int, dtype: torch.dtype
+) -> int:
+    """Bytes that fit every kind of low-latency call of this shape."""
+    route = RouteFormat.of(0, num_ranks, num_experts, num_topk, Rows.PADDED)
+    messages: tuple[DispatchFormat | CombineFormat, ...] = (
+        *(DispatchFormat.of(route, dtype, hidden, cast=cast) for cast in (Cast.NONE, Cast.FP8)),
+        *(CombineFormat.of(route, dtype, hidden, has_weights=summed, use_logfmt=True) for summed in (False, True)),
+    )
+    return LaneLayout.bytes_for(num_ranks, max(message.slot_bytes(max_tokens) for message in messages))
+
+
+def default_round_tokens(num_ranks: int) -> int:
+    """Fewer tokens per rank as ranks are added, which keeps the buffer's size level."""
+    return max(16, min(512, 4096 // num_ranks))
+
+
+def high_throughput_bytes(token_bytes: int, num_ranks: int, round_tokens: int) -> int:
+    """Bytes that move about `round_tokens` tokens per rank in a round. Any number of tokens fits, in more rounds."""
+    route = RouteFormat.of(0, num_ranks, 256 * num_ranks, max(DEFAULT_TOPK, num_ranks), Rows.BY_RANK)
+    return LaneLayout.bytes_for(num_ranks, DispatchFormat.of(route, torch.uint8, token_bytes).slot_bytes(round_tokens))

@@ -1,0 +1,85 @@
+"""How ranks tell each other where their memory is: JSON, over the caller's process group or MPI communicator."""
+
+import json
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from deep_ep_py.errors import ExchangeError, ExchangeTimeoutError, MismatchError
+
+_MESSAGE_BYTES = 4096
+Result = TypeVar("Result")
+
+
+class Bootstrap:
+    def __init__(self, group: dist.ProcessGroup | None, comm: Any, timeout_secs: float) -> None:
+        self._group, self._comm, self._timeout_secs = group, comm, timeout_secs
+        if isinstance(group, dist.ProcessGroup):
+            self.rank, self.num_ranks = group.rank(), group.size()
+        elif group is not None:
+            raise TypeError(f"group is {group!r}, but must be a torch.distributed.ProcessGroup that has this rank.")
+        elif hasattr(comm, "Iallgather"):
+            self.rank, self.num_ranks = comm.Get_rank(), comm.Get_size()
+        else:
+            raise TypeError(
+                f"group is None and comm is {comm!r}. Pass a process group, such as torch.distributed.group.WORLD, "
+                "or an mpi4py communicator as comm."
+            )
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's `value`."""
+        text = json.dumps(value).encode().ljust(_MESSAGE_BYTES)
+        mine = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+        everyone = self._gather_by_mpi(mine) if self._group is None else self._gather_by_torch(self._group, mine)
+        try:
+            return [json.loads(row.tobytes()) for row in everyone.numpy()]
+        except ValueError:
+            raise MismatchError("Another rank made some other collective call while this one built a buffer.") from None
+
+    def agree(self, **values: Any) -> None:
+        """Raises on every rank unless all have the same `values`."""
+        for rank, theirs in enumerate(self.gather(values)):
+            for name, value in values.items():
+                if theirs[name] != value:
+                    raise MismatchError(
+                        f"Ranks disagree on {name}: rank {self.rank} has {value}, but rank {rank} has {theirs[name]}.",
+                        rank,
+                    )
+
+    def together(self, action: Callable[[], Result]) -> Result:
+        """Runs `action`, and returns once all ranks have. If it fails on any rank, every rank raises."""
+        try:
+            result = action()
+        except Exception as error:
+            self.gather(f"{type(error).__name__}: {error}"[: _MESSAGE_BYTES // 16])
+            raise
+        for rank, failure in enumerate(self.gather(None)):
+            if failure is not None:
+                raise ExchangeError(f"Rank {rank} could not build its buffer. {failure}", rank)
+        return result
+
+    def _gather_by_torch(self, group: dist.ProcessGroup, mine: torch.Tensor) -> torch.Tensor:
+        if "cpu:" not in dist.get_backend_config(group):
+            mine = mine.cuda()
+        rows = [torch.empty_like(mine) for _ in range(self.num_ranks)]
+        try:
+            work = dist.all_gather(rows, mine, group=group, async_op=True)
+            assert work is not None
+            work.wait(timedelta(seconds=self._timeout_secs))
+        except RuntimeError as error:
+            raise ExchangeError(f"Not every rank came to build the buffer: {error}") from error
+        return torch.stack(rows).cpu()
+
+    def _gather_by_mpi(self, mine: torch.Tensor) -> torch.Tensor:
+        everyone = mine.new_empty(self.num_ranks, _MESSAGE_BYTES)
+        request = self._comm.Iallgather(mine.numpy(), everyone.numpy())
+        deadline = time.monotonic() + self._timeout_secs
+        while not request.Test():
+            if time.monotonic() > deadline:
+                raise ExchangeTimeoutError(f"Not every rank came to build the buffer within {self._timeout_secs} s.")
+            time.sleep(0.001)
+        return everyone

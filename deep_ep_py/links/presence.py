@@ -1,0 +1,111 @@
+"""What the ranks of one host know of each other without a call: who is alive, waiting, failed or gone."""
+
+import errno
+import os
+import select
+import weakref
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from deep_ep_py import libc
+from deep_ep_py.layout import STATUS_BYTES, STATUS_TEXT_OFFSET, Status
+from deep_ep_py.links.bootstrap import Bootstrap
+from deep_ep_py.links.segment import share_segments
+
+
+class State(IntEnum):
+    WORKING = 0
+    FAILED = 1  # until the next reset
+    LEFT = 2
+    DIED = 3
+
+
+class Notice(NamedTuple):
+    """Why a rank failed: the kind of error (from 1), the rank at fault, and the message."""
+
+    kind: int
+    culprit: int
+    text: str
+
+
+class Presence:
+    """Each rank has a status page, which it writes and the others read. Ranks on other hosts always seem to work."""
+
+    def __init__(self, bootstrap: Bootstrap) -> None:
+        self.rank = bootstrap.rank
+        segments = share_segments(bootstrap, STATUS_BYTES)
+        self.pids = {rank: segment.pid for rank, segment in enumerate(segments) if segment is not None}
+        self._pages = [
+            np.zeros(STATUS_BYTES, np.uint8) if segment is None else segment.memory.numpy() for segment in segments
+        ]
+        self._words = [page.view(np.int64) for page in self._pages]
+        self._pidfds: dict[int, int] = {}
+        weakref.finalize(self, _close, self._pidfds).atexit = False
+        bootstrap.together(self._watch_processes)
+
+        cores = bootstrap.gather(hex(sum(1 << core for core in os.sched_getaffinity(0))))
+        mine = int(cores[self.rank], 16)
+        self.num_cores = mine.bit_count() // sum(bool(mine & int(cores[rank], 16)) for rank in self.pids)
+        """This rank's share of the cores that it may run on. It is 0 where ranks outnumber them."""
+
+    def _watch_processes(self) -> None:
+        for rank, pid in self.pids.items():
+            try:
+                self._pidfds[rank] = libc.pidfd_open(pid)
+            except OSError as error:
+                if error.errno not in (errno.ENOSYS, errno.EPERM):  # in such a sandbox, `state` asks by pid
+                    raise
+
+    def sleeper_addresses(self) -> list[int]:
+        return [words[Status.SLEEPER :].ctypes.data for words in self._words]
+
+    def state(self, rank: int) -> State:
+        written = int(self._words[rank][Status.STATE])
+        if written == State.LEFT:
+            return State.LEFT
+        if rank in self.pids and self._has_ended(rank):
+            return State.DIED
+        return State.FAILED if written else State.WORKING
+
+    def _has_ended(self, rank: int) -> bool:
+        if rank not in self._pidfds:
+            return not os.path.exists(f"/proc/{self.pids[rank]}/exe")  # a zombie has none
+        poll = select.poll()
+        poll.register(self._pidfds[rank], select.POLLIN)
+        return bool(poll.poll(0))
+
+    def notice(self, rank: int) -> Notice | None:
+        """Why `rank` failed, even if it has left or died since."""
+        words = self._words[rank]
+        if not words[Status.ERROR_KIND]:
+            return None
+        text = self._pages[rank][STATUS_TEXT_OFFSET:].tobytes().partition(b"\0")[0].decode(errors="replace")
+        return Notice(int(words[Status.ERROR_KIND]), int(words[Status.CULPRIT]), text)
+
+    def heartbeat(self, rank: int) -> tuple[int, int]:
+        """A number that changes while `rank` waits, and the position at which it waits."""
+        return int(self._words[rank][Status.HEARTBEAT]), int(self._words[rank][Status.POSITION])
+
+    def beat(self, position: int) -> None:
+        self._words[self.rank][Status.POSITION] = position
+        self._words[self.rank][Status.HEARTBEAT] += 1
+
+    def fail(self, notice: Notice) -> None:
+        words, room = self._words[self.rank], STATUS_BYTES - STATUS_TEXT_OFFSET
+        self._pages[self.rank][STATUS_TEXT_OFFSET:] = list(notice.text.encode()[:room].ljust(room, b"\0"))
+        words[Status.CULPRIT] = notice.culprit
+        words[Status.ERROR_KIND] = notice.kind
+        words[Status.STATE] = State.FAILED
+
+    def recover(self) -> None:
+        self._words[self.rank][[Status.STATE, Status.ERROR_KIND]] = 0
+
+    def leave(self) -> None:
+        self._words[self.rank][Status.STATE] = State.LEFT
+
+
+def _close(pidfds: dict[int, int]) -> None:
+    for fd in pidfds.values():
+        os.close(fd)
