@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+# The torch that the tests are run on. Any release from 2.11 works.
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+CXX_FILES := $(shell find csrc -name '*.cpp' -o -name '*.h')
+
+.PHONY: demo test lint format bench
+
+demo: $(VENV)/built
+	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 benchmarks/low_latency.py \
+		--device cpu --shapes deepseek-v3 --tokens 1 8 128 --seconds 0.5
+
+test: lint
+	$(BIN)/pytest -q
+
+lint: $(VENV)/dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/mypy
+
+format: $(VENV)/dev
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+bench: $(VENV)/dev
+	$(BIN)/python benchmarks/low_latency.py
+
+$(VENV)/base:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q "$(TORCH)" numpy
+	touch $@
+
+$(VENV)/built: $(VENV)/base setup.py $(CXX_FILES)
+	$(BIN)/pip install -q -e .
+	touch $@
+
+$(VENV)/dev: $(VENV)/built pyproject.toml
+	$(BIN)/pip install -q -e ".[dev]"
+	touch $@
