@@ -93,17 +93,17 @@ bool CombineStep::plan_entry(Word index, char* slot, char* record, const Combine
 void CombineStep::write_messages(const CombineArgs& args) const {
   const Fingerprint& kind = format_.fingerprint;
   const TypedRowKernels& typed = rows_.of[kind.dtype];
-  const bool bypass_cache = static_cast<Word>(sums_.outs.size()) * format_.token_bytes > kStreamBytes;
   parallel_for(sums_.outs.size(), sums_.rows.size() * format_.token_bytes, args.max_workers, [&](Word from, Word to) {
     std::vector<char> total(kind.use_logfmt ? format_.token_bytes : 0);
+    RowCopier copier(rows_, format_.token_bytes, false);
     for (Word i = from; i < to; ++i) {
       const Word first = sums_.ends[i], size = sums_.ends[i + 1] - first;
       char* record = sums_.outs[i];
       if (!returns_copies()) {
         typed.sum(kind.use_logfmt ? total.data() : record, sums_.rows.data() + first, sums_.weights.data() + first,
-                  size, kind.hidden, bypass_cache && !kind.use_logfmt);
+                  size, kind.hidden, false);
       } else if (!kind.use_logfmt) {
-        rows_.copy(record, sums_.rows[first], format_.token_bytes, bypass_cache);
+        copier.copy(record, sums_.rows[first]);
       }
       if (kind.use_logfmt) {
         typed.encode_logfmt(returns_copies() ? sums_.rows[first] : total.data(), kind.hidden, record,

@@ -149,9 +149,10 @@ void DispatchStep::copy_payloads(const DispatchArgs& args) const {
   const Word num_moves = moves_.size();
   const bool bypass_cache = (route_.rows == kPadded ? num_moves : args.num_rows) * row_bytes > kStreamBytes;
   parallel_for(num_moves, num_moves * row_bytes, args.max_workers, [&](Word from, Word to) {
+    RowCopier copier(rows_, row_bytes, bypass_cache);
     for (Word i = from; i < to; ++i) {
       const Move& move = moves_[i];
-      rows_.copy(args.recv_x + move.row * row_bytes, move.payload, row_bytes, bypass_cache);
+      copier.copy(args.recv_x + move.row * row_bytes, move.payload);
       if (scale_bytes) std::memcpy(args.recv_scales + move.row * scale_bytes, move.scales, scale_bytes);
     }
   });

@@ -87,6 +87,7 @@ void DispatchStep::write_record_heads(Word sequence, Word begin, Word end, const
 void DispatchStep::write_payloads(Word begin, Word end, const DispatchArgs& args) const {
   const Fingerprint& kind = format_.fingerprint;
   parallel_for(end - begin, records_.size() * format_.token_bytes, args.max_workers, [&](Word from, Word to) {
+    RowCopier copier(rows_, format_.payload_bytes, false);
     for (Word i = from; i < to; ++i) {
       Word next = record_ends_[i];
       if (next == record_ends_[i + 1]) continue;
@@ -101,7 +102,7 @@ void DispatchStep::write_payloads(Word begin, Word end, const DispatchArgs& args
       }
       for (; next < record_ends_[i + 1]; ++next) {
         if (scales) std::memcpy(records_[next] + format_.scales_offset, scales, kind.scale_bytes);
-        rows_.copy(records_[next] + format_.payload_offset, payload, format_.payload_bytes, false);
+        copier.copy(records_[next] + format_.payload_offset, payload);
       }
     }
   });

@@ -5,6 +5,8 @@
 
 namespace deep_ep {
 
+constexpr Word kCopyRows = 8;
+
 struct TypedRowKernels {
   // Writes `hidden` e4m3 bytes, and the scales as `cast` stores them.
   void (*quantize)(const char* x, Word hidden, Word cast, char* payload, char* scales);
@@ -17,7 +19,8 @@ struct TypedRowKernels {
 
 struct RowKernels {
   TypedRowKernels of[3];  // by Dtype
-  void (*copy)(char* to, const char* from, Word num_bytes, bool bypass_cache);
+  // Copies 1 to kCopyRows rows of one length.
+  void (*copy)(char* const* to, const char* const* from, Word num_rows, Word num_bytes, bool bypass_cache);
 };
 
 extern const RowKernels kBaselineRows;

@@ -12,7 +12,8 @@
 
 namespace deep_ep {
 
-// Past this many bytes a call's output would only push its inputs out of the cache.
+// Past this many bytes a call's output would only push its inputs out of the cache. Messages never bypass it,
+// as they are read at once.
 constexpr Word kStreamBytes = 4 << 20;
 
 // Calls `body(begin, end)` on equal shares of [0, size), using a thread for each share that is worth waking one.
@@ -31,6 +32,32 @@ void parallel_for(Word size, Word num_bytes, Word max_threads, const Body& body)
     finish_streams();
   }
 }
+
+// Collects copies of rows, and makes them several at a time. The last are made when it goes out of scope.
+class RowCopier {
+ public:
+  RowCopier(const RowKernels& rows, Word row_bytes, bool bypass_cache)
+      : rows_(rows), row_bytes_(row_bytes), bypass_cache_(bypass_cache) {}
+  ~RowCopier() { flush(); }
+
+  void copy(char* to, const char* from) {
+    to_[size_] = to, from_[size_] = from;
+    if (++size_ == kCopyRows) flush();
+  }
+
+ private:
+  void flush() {
+    if (size_) rows_.copy(to_, from_, size_, row_bytes_, bypass_cache_);
+    size_ = 0;
+  }
+
+  const RowKernels& rows_;
+  const Word row_bytes_;
+  const bool bypass_cache_;
+  char* to_[kCopyRows];
+  const char* from_[kCopyRows];
+  Word size_ = 0;
+};
 
 inline Word read_id(const void* ids, Word id_bytes, Word index) {
   return id_bytes == 8 ? static_cast<const int64_t*>(ids)[index] : static_cast<const int32_t*>(ids)[index];

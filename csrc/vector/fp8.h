@@ -21,6 +21,7 @@ inline void quantize_groups(const char* x, Word num_groups, Word first, Word cas
   // The factors of several groups come first, so that their long chains of dependent steps overlap.
   float factors[8];
   for (Word group = 0; group < num_groups; ++group) {
+    for (Word i = 0; i < kGroup * Type::kBytes; i += 64) prefetch(x, (group + 16) * kGroup * Type::kBytes + i);
     const int32_t top = group_amax<Type>(x + group * kGroup * Type::kBytes);
     const float amax = bit_cast<float>(top) > 1e-4f ? bit_cast<float>(top) : 1e-4f;
     int32_t scale = bit_cast<int32_t>(amax * (1.0f / 448.0f));

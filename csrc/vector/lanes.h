@@ -31,6 +31,11 @@ inline To bit_cast(From from) {
   return load<To>(&from);
 }
 
+// The address may lie past the end of `base`'s object, where a prefetch does no harm.
+inline void prefetch(const char* base, Word offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
+}
+
 // With `kStream`, `to` must be aligned to a vector.
 template <bool kStream = false>
 inline void store(char* to, Bits value) {

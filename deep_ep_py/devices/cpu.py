@@ -21,7 +21,7 @@ def _dense_block(shape: tuple[int, ...], dtype: torch.dtype) -> Block:
 
 
 class CpuDevice:
-    round_bytes = 1 << 20  # a round's messages stay in the cache
+    round_bytes = 2 << 20  # a round's messages stay in the cache
 
     def __init__(self, num_cores: int) -> None:
         self.device = torch.device("cpu")
