@@ -69,6 +69,14 @@ struct CombineFormat {
   Word by_pick, token_bytes, extras_offset, record_bytes;
 };
 
+struct CountArgs {
+  Word num_tokens;
+  const void* topk_idx;
+  Word id_bytes;
+  int32_t *per_rank, *per_expert;
+  bool* in_rank;
+};
+
 struct DispatchArgs {
   Word num_tokens, round_tokens, max_workers, in_place;
   const char* x;

@@ -22,7 +22,7 @@ class DispatchStep : Step {
   };
 
   // dispatch_send.cpp
-  bool save_picks(const DispatchArgs& args) const;
+  bool save_picks(const DispatchArgs& args);
   void write_headers(Word sequence, const DispatchArgs& args);
   void write_record_heads(Word sequence, Word begin, Word end, const DispatchArgs& args);
   void write_payloads(Word begin, Word end, const DispatchArgs& args) const;
@@ -41,7 +41,7 @@ class DispatchStep : Step {
   }
 
   const DispatchFormat format_;
-  std::vector<int32_t> counts_, last_seen_, return_rows_, record_ends_, tally_;
+  std::vector<int32_t> counts_, return_rows_, record_ends_, tally_;
   std::vector<char*> records_;
   std::vector<Move> moves_, sorted_moves_;
 };

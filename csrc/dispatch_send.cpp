@@ -17,15 +17,13 @@ bool DispatchStep::send(int ticket, Word round, const DispatchArgs& args) {
   return true;
 }
 
-// Checks the ids and copies them to the route, from where all later steps read them.
-bool DispatchStep::save_picks(const DispatchArgs& args) const {
+// Counts the ids into `tally_`, and copies them to the route, from where all later steps read them.
+bool DispatchStep::save_picks(const DispatchArgs& args) {
+  tally_.resize(num_ranks_ + route_.num_experts);
+  if (!count({args.num_tokens, args.topk_idx, args.id_bytes, &tally_[0], &tally_[num_ranks_], nullptr})) return false;
   for (Word token = 0; token < args.num_tokens; ++token) {
     int32_t* picks = picks_of(args.sent, token);
-    for (Word k = 0; k < num_topk_; ++k) {
-      const Word id = read_id(args.topk_idx, args.id_bytes, token * num_topk_ + k);
-      if (id < -1 || id >= route_.num_experts) return peers_.fail(kBadId, token, id, route_.num_experts);
-      picks[k] = id;
-    }
+    for (Word k = 0; k < num_topk_; ++k) picks[k] = read_id(args.topk_idx, args.id_bytes, token * num_topk_ + k);
     if (args.topk_weights) std::memcpy(picks + num_topk_, args.topk_weights + token * num_topk_, 4 * num_topk_);
   }
   return true;
@@ -33,19 +31,6 @@ bool DispatchStep::save_picks(const DispatchArgs& args) const {
 
 void DispatchStep::write_headers(Word sequence, const DispatchArgs& args) {
   std::memcpy(args.sent, &sequence, sizeof sequence);
-  // Tokens per rank, then per expert. A token counts once for each, however often it picks it.
-  tally_.assign(num_ranks_ + route_.num_experts, 0);
-  last_seen_.assign(tally_.size(), -1);
-  for (int32_t token = 0; token < args.num_tokens; ++token) {
-    const int32_t* ids = picks_of(args.sent, token);
-    for (Word k = 0; k < num_topk_; ++k) {
-      if (ids[k] < 0) continue;
-      for (const int32_t index : {owner_[ids[k]], num_ranks_ + ids[k]}) {
-        tally_[index] += last_seen_[index] != token;
-        last_seen_[index] = token;
-      }
-    }
-  }
   const auto per_expert = tally_.begin() + num_ranks_;
   for (int peer = 0; peer < num_ranks_; ++peer) {
     int32_t* header = reinterpret_cast<int32_t*>(lane_.part(peer, rank_, sequence));

@@ -80,6 +80,16 @@ PYBIND11_MODULE(_native, module) {
                          reinterpret_cast<Word*>(report), control_offset, busy_ns);
       }))
       .def("meet", &Peers::meet, py::call_guard<py::gil_scoped_release>());
+  py::class_<Router>(module, "Router")
+      .def(py::init([](const Peers& peers, const py::tuple& route) {
+             return new Router(peers, from_words<RouteFormat>(route));
+           }),
+           py::keep_alive<1, 2>())
+      .def("count", [](Router& router, const py::tuple& words) {
+        const auto args = from_words<CountArgs>(words);
+        py::gil_scoped_release release;
+        return router.count(args) ? 0 : 1;
+      });
   bind_step<DispatchStep, DispatchFormat>(module, "DispatchStep");
   bind_step<CombineStep, CombineFormat>(module, "CombineStep");
 }

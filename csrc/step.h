@@ -7,8 +7,8 @@
 #include <cstring>
 #include <vector>
 
+#include "router.h"
 #include "rows.h"
-#include "signals.h"
 
 namespace deep_ep {
 
@@ -59,10 +59,6 @@ class RowCopier {
   Word size_ = 0;
 };
 
-inline Word read_id(const void* ids, Word id_bytes, Word index) {
-  return id_bytes == 8 ? static_cast<const int64_t*>(ids)[index] : static_cast<const int32_t*>(ids)[index];
-}
-
 inline float as_float(int32_t bits) {
   float value;
   std::memcpy(&value, &bits, sizeof value);
@@ -78,50 +74,14 @@ inline Word sequence_of_route(const int32_t* sent) {
   return sequence;
 }
 
-// One kind of call on one lane. The caller's lock keeps a step's scratch vectors to one call at a time.
-class Step {
+// One kind of call on one lane.
+class Step : protected Router {
  protected:
   Step(const Peers& peers, const LaneLayout& layout, const RowKernels& rows, const RouteFormat& route)
-      : peers_(peers),
-        lane_(peers, layout),
-        rows_(rows),
-        route_(route),
-        rank_(peers.rank()),
-        num_ranks_(peers.size()),
-        num_topk_(route.num_topk) {
-    const Word each = route.num_experts / num_ranks_, extra = route.num_experts % num_ranks_;
-    for (int rank = 0; rank < num_ranks_; ++rank) {
-      first_expert_.push_back(owner_.size());
-      owner_.insert(owner_.end(), each + (rank < extra), rank);
-    }
-    first_expert_.push_back(owner_.size());
-  }
+      : Router(peers, route), lane_(peers, layout), rows_(rows) {}
 
-  // The ids of a token of this rank. Its weights follow them.
-  template <class Int>
-  Int* picks_of(Int* sent, Word token) const {
-    return sent + route_.tokens_at + 2 * num_topk_ * token;
-  }
-
-  // Where the rows that each rank returns by pick begin: ranks in order, and within a rank, picks in order.
-  void find_return_rows(const int32_t* sent, Word num_tokens, std::vector<int32_t>& first) const {
-    first.assign(num_ranks_ + 1, 0);
-    for (Word token = 0; token < num_tokens; ++token) {
-      const int32_t* ids = picks_of(sent, token);
-      for (Word k = 0; k < num_topk_; ++k) {
-        if (ids[k] >= 0) ++first[owner_[ids[k]] + 1];
-      }
-    }
-    for (int rank = 0; rank < num_ranks_; ++rank) first[rank + 1] += first[rank];
-  }
-
-  const Peers& peers_;
   const Lane lane_;
   const RowKernels& rows_;
-  const RouteFormat route_;
-  const int rank_, num_ranks_;
-  const Word num_topk_;
-  std::vector<int32_t> owner_, first_expert_;
 };
 
 }  // namespace deep_ep

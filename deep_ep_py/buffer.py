@@ -17,7 +17,6 @@ from deep_ep_py.exchange.checks import ID_DTYPES, check_int, check_tensor
 from deep_ep_py.exchange.high_throughput import DispatchMode, Room, Route, Tokens
 from deep_ep_py.exchange.lane import Receipt
 from deep_ep_py.exchange.low_latency import LowLatencyHandle
-from deep_ep_py.exchange.routing import count_routing
 from deep_ep_py.exchange.session import Session, settle_options
 from deep_ep_py.layout import Cast
 from deep_ep_py.links.bootstrap import Bootstrap
@@ -232,9 +231,9 @@ class Buffer(Endpoint):
         Returns tokens per rank (int32 [R]), None, tokens per expert (int32 [E]), `is_token_in_rank` (bool [T, R]) and
         an event.
         """
-        args = topk_idx, num_experts, self.group_size, self.device
-        (per_rank, per_expert, in_rank), event = self._session.run(
-            "get_dispatch_layout", count_routing, args, async_finish, (previous_event,)
+        session = self._session
+        (per_rank, per_expert, in_rank), event = session.run(
+            "get_dispatch_layout", session.routing.count, (topk_idx, num_experts), async_finish, (previous_event,)
         )
         return per_rank, None, per_expert, in_rank, event
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from deep_ep_py import layout
 from deep_ep_py.config import MAX_SMS
+from deep_ep_py.devices import resolve_device
 from deep_ep_py.endpoint import Endpoint
 from deep_ep_py.events import Event, EventHandle, EventOverlap
 from deep_ep_py.exchange.checks import check_ids, check_int
@@ -115,6 +116,7 @@ class ElasticBuffer(Endpoint):
     ) -> None:
         if timeout is None and num_gpu_timeout_secs != _DEFAULT_GPU_TIMEOUT_SECS:
             timeout = num_gpu_timeout_secs
+        device = resolve_device(device)
         options = settle_options(options, timeout, link)
         bootstrap = Bootstrap(group, None, options.timeout_secs)
         if num_bytes is None:

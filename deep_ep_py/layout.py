@@ -88,17 +88,27 @@ class Control(IntEnum):
 
     MEETINGS = 0
     FAILED = 1  # a GPU kernel failed, so later ones do nothing
+    REFUSED = 2  # a program of the running GPU kernel has reported a bad argument
+    RESETS = 3
+
+
+class Staged(IntEnum):
+    """Byte offsets in one slot of the staging for a peer that is not mapped. It starts with that peer's line."""
+
+    EXTENT = LINE_BYTES  # two int64 words: the message's offset in the peer's slot, and its size
+    MESSAGE = 2 * LINE_BYTES
 
 
 class Status(IntEnum):
     """The int64 words of a status page. The text of the rank's error follows them."""
 
     SLEEPER = 0  # a futex, on a line of its own, as every send reads it
-    STATE = 16
+    HAS_LEFT = 16
     ERROR_KIND = 17
     CULPRIT = 18
-    HEARTBEAT = 19
-    POSITION = 20
+    RESETS = 19  # as of the error
+    HEARTBEAT = 20
+    POSITION = 21
 
 
 STATUS_TEXT_OFFSET = 2 * LINE_BYTES
@@ -154,6 +164,19 @@ class BufferLayout:
         self.high_throughput = self._lane(self.low_latency.num_bytes, high_throughput_bytes)
         self.control_offset = self.high_throughput.offset + self.high_throughput.num_bytes
         self.num_bytes = self.control_offset + _control_bytes(num_ranks)
+
+        # A message fills a part at most, except in a combine by pick, where one rank may return every pick.
+        most_parts = min(num_ranks, DEFAULT_TOPK + 1)
+        self._staged_low_latency = Staged.MESSAGE + most_parts * self.low_latency.part_bytes
+        self._staged_high_throughput = Staged.MESSAGE + self.high_throughput.part_bytes
+        self.staging_bytes = 2 * (self._staged_low_latency + self._staged_high_throughput)
+        """What a rank needs beside its buffer, for each peer that it does not map."""
+
+    def staging_of(self, lane: LaneLayout) -> tuple[int, int]:
+        """Where a lane's two slots start in one peer's staging, and the size of each."""
+        if lane is self.low_latency:
+            return 0, self._staged_low_latency
+        return 2 * self._staged_low_latency, self._staged_high_throughput
 
     def _lane(self, offset: int, allowed_bytes: int) -> LaneLayout:
         usable = allowed_bytes // PAGE_BYTES * PAGE_BYTES - _control_bytes(self.num_ranks) - STATUS_BYTES
@@ -232,7 +255,7 @@ class RouteFormat(NamedTuple):
 
     @staticmethod
     def of(rank: int, num_ranks: int, num_experts: int, num_topk: int, rows: Rows) -> "RouteFormat":
-        local = len(experts_of(rank, num_ranks, num_experts))
+        local = ceil_div(num_experts, num_ranks)  # offsets are the same on every rank, so GPU kernels can be too
         counts_at = align(3 + num_ranks, 4)  # callers hand this table to kernels that want 16-byte alignment
         ends_at = align(counts_at + local, 4)
         matrix_at = align(ends_at + local, 4)
@@ -241,7 +264,7 @@ class RouteFormat(NamedTuple):
             rank=rank,
             num_ranks=num_ranks,
             num_experts=num_experts,
-            num_local_experts=local,
+            num_local_experts=len(experts_of(rank, num_ranks, num_experts)),
             num_topk=num_topk,
             rows=int(rows),
             max_tokens_at=2,

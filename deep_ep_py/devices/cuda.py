@@ -26,7 +26,7 @@ def tensors_in(nest: Any) -> Iterator[torch.Tensor]:
 
 
 class CudaDevice:
-    round_bytes = 1 << 30
+    round_bytes = 32 << 20  # about the L2 cache
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -48,7 +48,7 @@ class CudaDevice:
         return torch.zeros(count, dtype=torch.int64, device="cpu", pin_memory=True)
 
     def max_workers(self, num_sms: int) -> int:
-        return num_sms or 4 * self.num_sms  # without a cap, enough programs to hide memory latency
+        return num_sms or 2 * self.num_sms  # without a cap, as many programs as can run at once
 
     def run(
         self, body: Callable[..., Result], args: tuple[Any, ...], is_async: bool, after: tuple[Event | None, ...]
@@ -107,4 +107,4 @@ class CudaDevice:
         return self._comm_stream
 
     def close(self) -> None:
-        pass
+        torch.cuda.synchronize(self.device)  # not only the last stream: a graph may be replaying on any

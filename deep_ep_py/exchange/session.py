@@ -18,16 +18,18 @@ from deep_ep_py.exchange.checks import check_int
 from deep_ep_py.exchange.high_throughput import HighThroughput
 from deep_ep_py.exchange.lane import Lane, Receipt
 from deep_ep_py.exchange.low_latency import LowLatency
+from deep_ep_py.exchange.routing import RoutingCounter
 from deep_ep_py.exchange.watch import Watch
 from deep_ep_py.kernels import open_kernels
 from deep_ep_py.kernels.interface import RECEIVE, SEND, Report, Site
-from deep_ep_py.layout import MAX_RANKS, BufferLayout, LaneLayout
+from deep_ep_py.layout import MAX_RANKS, BufferLayout, Control, LaneLayout
 from deep_ep_py.links.bootstrap import Bootstrap
 from deep_ep_py.links.interface import Link
 from deep_ep_py.links.presence import Presence
 from deep_ep_py.options import Options
 
 _FAULT, _REFUSAL = int(Report.FAULT), int(Report.REFUSAL)
+_postponed: list[tuple] = []  # buffers that ended during a graph capture
 
 
 def settle_options(options: Options | None, timeout: float | None, link: str | None) -> Options:
@@ -50,6 +52,8 @@ class Session:
     ) -> None:
         self.rank, self.num_ranks = bootstrap.rank, check_int("The number of ranks", bootstrap.num_ranks, 1, MAX_RANKS)
         self.torch_device = place = resolve_device(device)
+        for _ in range(len(_postponed)):
+            _leave(*_postponed.pop())
         bootstrap.agree(
             num_rdma_bytes=low_latency_bytes, num_nvl_bytes=high_throughput_bytes, device=place.type, link=options.link
         )
@@ -59,9 +63,11 @@ class Session:
         link = links.connect(bootstrap, presence, place, layout, options.link)
         self.device = open_device(place, presence.num_cores)
         report = self.device.host_words(Report.MISSING + 2 * self.num_ranks)
-        site = Site(self.rank, layout, link.addresses, presence.sleeper_addresses(), report, presence.num_cores > 0)
+        site = Site(self.rank, layout, link, presence.sleeper_addresses(), report, presence.num_cores > 0)
         self._kernels = bootstrap.together(lambda: open_kernels(site, place, options))
         self._watch = Watch(presence, report, link.memory, options.timeout_secs)
+        if not self._kernels.is_synchronous:
+            self._watch.post_sentry()
 
         self._lanes = [Lane(lane, self._watch, self.device) for lane in (layout.low_latency, layout.high_throughput)]
         self.low_latency = LowLatency(self.rank, self._lanes[0], self._kernels, self.device)
@@ -69,10 +75,11 @@ class Session:
         self.high_throughput = HighThroughput(
             self.rank, self._lanes[bool(high_throughput_bytes)], self._kernels, self.device
         )
-        self._link: Link | None = link
+        self.routing = RoutingCounter(self.rank, self.num_ranks, self._kernels, self.device, self._watch)
+        self._links = [link]  # emptied at the end, when nothing here may hold the buffer any longer
         self._lock = threading.RLock()
         self._failure: tuple[type[ExchangeError], str, int | None] | None = None
-        self._leave = weakref.finalize(self, _leave, os.getpid(), self._watch, self.device)
+        self._leave = weakref.finalize(self, _leave, os.getpid(), self._watch, self.device, self._links)
         self._leave.atexit = False  # peers see the process end
 
     def run(
@@ -108,9 +115,9 @@ class Session:
         self.run(call, self._lanes[0].receive, (receipt,))
 
     def memory_of(self, lane: LaneLayout) -> torch.Tensor:
-        if self._link is None:
+        if not self._links:
             raise ExchangeError("The buffer has been destroyed.")
-        return self._link.memory[lane.offset :][: lane.num_bytes]
+        return self._links[0].memory[lane.offset :][: lane.num_bytes]
 
     def synchronize(self) -> None:
         self.run("synchronize", self._lanes[0].await_device)
@@ -131,14 +138,12 @@ class Session:
                 self.run(call, self._settle)
             else:
                 self._forget_failure()
-            self._watch.is_resetting = True
             try:
                 self.run(call, self._clean)
             except BaseException:
                 if self._failure is not None:  # the ranks may now count their meetings differently
                     self._leave()
                 raise
-            self._watch.is_resetting = False
 
     def destroy(self) -> None:
         """Waits for no other rank. Tensors that callers hold stay valid."""
@@ -147,15 +152,15 @@ class Session:
             self._leave()
             for lane in self._lanes:
                 lane.cancel()
-            self._link = None
 
     def _settle(self) -> None:
         for lane in self._lanes:
             lane.settle()
 
     def _clean(self) -> None:
+        self._watch.num_resets += 1  # from here on, a rank that failed before is waited for again
+        self._control_word(Control.RESETS).fill_(self._watch.num_resets)
         self.meet()  # every rank has stopped writing to the lines
-        self._watch.presence.recover()  # no sooner: a rank that still waited had to learn of the failure
         for lane in self._lanes:
             self.memory_of(lane.layout)[: lane.layout.head_bytes].zero_()
         self.meet()  # every rank has zeroed its own
@@ -166,13 +171,27 @@ class Session:
         self._watch.publish(error)
 
     def _forget_failure(self) -> None:
+        self.device.synchronize()
         for lane in self._lanes:
             lane.cancel()
-        self._watch.report[_FAULT] = 0
+        self._control_word(Control.FAILED).zero_()
+        self._watch.report[_FAULT] = self._watch.report[_REFUSAL] = 0
         self._failure = None
 
+    def _control_word(self, word: Control) -> torch.Tensor:
+        return self._links[0].memory[self.layout.control_offset :].view(torch.int64)[word]
 
-def _leave(pid: int, watch: Watch, device: Device) -> None:
-    if os.getpid() == pid:  # a forked child does not speak for the rank
-        device.close()
-        watch.leave()
+
+def _leave(pid: int, watch: Watch, device: Device, links: list[Link]) -> None:
+    if os.getpid() != pid:  # a forked child does not speak for the rank
+        return
+    if device.is_capturing():  # the garbage collector may run now, but waiting or freeing would spoil the graph
+        _postponed.append((pid, watch, device, links))
+        return
+    device.close()
+    link = links.pop()
+    close, free = link.close, link.free
+    del link
+    close()
+    watch.leave()
+    free()

@@ -8,6 +8,7 @@ import torch
 
 from deep_ep_py.errors import ExchangeError, ExchangeTimeoutError, MismatchError, RankLostError
 from deep_ep_py.exchange import faults
+from deep_ep_py.exchange.sentry import Sentry
 from deep_ep_py.kernels.interface import SEND, Fault, Report
 from deep_ep_py.links.presence import Notice, Presence, State
 
@@ -23,8 +24,13 @@ class Watch:
         self.call = ""  # the name of the latest call, for errors
         self.num_sends = 0  # on all lanes: ranks make the same calls, so it says how far each has got
         self.is_mid_call = False  # whether the running call has taken a step
-        self.is_resetting = False
+        self.num_resets = 0
+        self._sentry: Sentry | None = None
         self._memory = memory
+
+    def post_sentry(self) -> None:
+        """For kernels that go on waiting after their step has returned."""
+        self._sentry = Sentry(self.presence, self.report, self.num_ranks)
 
     def finish(self, step: Callable[..., int], phases: int, send_number: int, *args: Any) -> None:
         """Runs the `phases` that `step(phases, *args)` has left, until it is done or cannot be."""
@@ -62,16 +68,17 @@ class Watch:
         raise faults.refusal(fault, values)
 
     def is_gone(self, rank: int) -> bool:
-        """Whether it is no use waiting for `rank`. One that failed may still come to a reset."""
-        state = self.presence.state(rank)
-        return state != State.WORKING and not (self.is_resetting and state == State.FAILED)
+        return self.presence.resets_to_return(rank) > self.num_resets
 
     def publish(self, error: ExchangeError) -> None:
         """Tells the other ranks, so that they name the same culprit and do not wait for the deadline."""
         kind = next(kind for kind, cls in _KINDS.items() if cls is type(error))
-        self.presence.fail(Notice(kind, self.presence.rank if error.rank is None else error.rank, str(error)))
+        culprit = self.presence.rank if error.rank is None else error.rank
+        self.presence.fail(Notice(kind, culprit, self.num_resets, str(error)))
 
     def leave(self) -> None:
+        if self._sentry is not None:
+            self._sentry.stop()
         self.presence.leave()
         del self.presence, self._memory  # a handle that outlives its buffer must not keep these
 
@@ -79,15 +86,16 @@ class Watch:
         return [rank for rank in range(self.num_ranks) if self.report[Report.MISSING + rank]]
 
     def _blame(self, ranks: list[int]) -> ExchangeError:
-        notices = {rank: self.presence.notice(rank) for rank in ranks}
-        for rank, notice in notices.items():
-            if notice is None and self.is_gone(rank):
+        gone, failed = [rank for rank in ranks if self.is_gone(rank)], {}
+        for rank in gone:
+            notice = self.presence.notice(rank)
+            if notice is None or notice.num_resets < self.num_resets:
                 fate = "destroyed its buffer" if self.presence.state(rank) == State.LEFT else "died"
                 return RankLostError(f"{self.call}: rank {rank} (pid {self.presence.pids[rank]}) {fate}.", rank)
-        for rank, notice in notices.items():
-            if notice is not None and self.is_gone(rank):
-                message = f"{self.call}: rank {rank} stopped with this error. {notice.text}"
-                return _KINDS.get(notice.kind, ExchangeError)(message, notice.culprit)
+            failed[rank] = notice
+        for rank, notice in failed.items():  # a rank that only passed on another's failure is named last
+            message = f"{self.call}: rank {rank} stopped with this error. {notice.text}"
+            return _KINDS.get(notice.kind, ExchangeError)(message, notice.culprit)
         return ExchangeTimeoutError(
             f"{self.call}: rank {', rank '.join(map(str, ranks))} did not take part within {self.timeout_secs} s. "
             "Every rank must make the same calls in the same order. If it is only slow, raise timeout=.",

@@ -1,5 +1,7 @@
 """The steps of the exchange, once for each kind of device."""
 
+import importlib.util
+
 import torch
 
 from deep_ep_py.kernels.cpu import CpuKernels
@@ -8,4 +10,12 @@ from deep_ep_py.options import Options
 
 
 def open_kernels(site: Site, device: torch.device, options: Options) -> Kernels:
-    return CpuKernels(site, options.instruction_set)
+    if device.type == "cpu" and options.kernels != "triton":
+        return CpuKernels(site, options.instruction_set)
+    if options.kernels == "native":
+        raise ValueError(f"kernels is 'native', which takes CPU tensors, but device is {device}.")
+    if importlib.util.find_spec("triton") is None:
+        raise RuntimeError("The Triton kernels need Triton. In deep_ep_py's folder, run: pip install '.[triton]'")
+    from deep_ep_py.kernels.triton.steps import TritonKernels  # importing Triton takes a while
+
+    return TritonKernels(site, device, options.timeout_secs)

@@ -1,10 +1,10 @@
 """The C++ kernels of `csrc/`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from deep_ep_py import _native
-from deep_ep_py.kernels.interface import CombineArgs, DispatchArgs, Site, Step
-from deep_ep_py.layout import CombineFormat, DispatchFormat, LaneLayout
+from deep_ep_py.kernels.interface import CombineArgs, CountArgs, DispatchArgs, Site, Step
+from deep_ep_py.layout import CombineFormat, DispatchFormat, LaneLayout, RouteFormat
 
 _BUSY_NS = 2_000_000  # waking from sleep costs tens of microseconds, which a wait this long does not notice
 
@@ -19,7 +19,7 @@ class CpuKernels:
         self._instruction_set = 0 if instruction_set == "auto" else available.index(instruction_set)
         self._peers = _native.Peers(
             site.rank,
-            site.addresses,
+            site.link.addresses,
             site.sleepers,
             site.report.data_ptr(),
             site.layout.control_offset,
@@ -31,6 +31,9 @@ class CpuKernels:
 
     def combine_step(self, lane: LaneLayout, message: CombineFormat) -> Step[CombineArgs]:
         return _native.CombineStep(self._peers, _lane_words(lane), self._instruction_set, tuple(_flat(message))).run
+
+    def count_step(self, route: RouteFormat) -> Callable[[CountArgs], int]:
+        return _native.Router(self._peers, route).count
 
     def meet(self, phases: int) -> int:
         return self._peers.meet(phases)

@@ -9,12 +9,22 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 
-from deep_ep_py.layout import BufferLayout, CombineFormat, DispatchFormat, LaneLayout
+from deep_ep_py.layout import BufferLayout, CombineFormat, DispatchFormat, LaneLayout, RouteFormat
+from deep_ep_py.links.interface import Link
 
 # The phases of a round. A step may be asked for several, and does them in this order.
 SEND = 1  # wait for credit, write to every peer, release the lines
 PEEK = 2  # wait for the lines and fill the route's counts; the messages stay where they are
 RECEIVE = 4  # wait for the lines, read the messages, give credit
+
+
+class CountArgs(NamedTuple):
+    num_tokens: int
+    topk_idx: int
+    id_bytes: int
+    per_rank: int  # int32 [R]
+    per_expert: int  # int32 [E]
+    in_rank: int  # bool [T, R]
 
 
 class DispatchArgs(NamedTuple):
@@ -94,7 +104,9 @@ class Report(IntEnum):
 
     FAULT = 0  # a code and three values
     REFUSAL = 4  # likewise, for a bad argument
-    MISSING = 8  # [R], written by a kernel that gives up; then [R] "gone" words, by which the host makes it give up
+    # [R], written by a kernel that gives up. Then come [R] "gone" words, written by the host: a kernel gives up on a
+    # rank whose word is above the buffer's count of resets.
+    MISSING = 8
 
 
 class Site(NamedTuple):
@@ -102,7 +114,7 @@ class Site(NamedTuple):
 
     rank: int
     layout: BufferLayout
-    addresses: list[int]  # each rank's buffer
+    link: Link
     sleepers: list[int]  # each rank's futex word
     report: torch.Tensor
     has_own_core: bool
@@ -127,6 +139,9 @@ class Kernels(Protocol):
     def dispatch_step(self, lane: LaneLayout, message: DispatchFormat) -> Step[DispatchArgs]: ...
 
     def combine_step(self, lane: LaneLayout, message: CombineFormat) -> Step[CombineArgs]: ...
+
+    def count_step(self, route: RouteFormat) -> Callable[[CountArgs], int]:
+        """Counts a routing, and touches no lane. It returns 1 if it refuses an id."""
 
     def meet(self, phases: int) -> int:
         """A barrier on the control lines: SEND arrives, RECEIVE waits for the others. Returns as a step does."""

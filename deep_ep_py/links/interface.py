@@ -2,9 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+
+
+class DeviceLibrary(NamedTuple):
+    """What GPU kernels link against to send their staging."""
+
+    name: str
+    path: str
+    attach: Callable[[int], None]  # prepares a loaded CUDA module
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,9 +23,12 @@ class Link:
     """The buffer: uint8, zeroed and 2 MiB aligned. It stays valid as long as any view of it does."""
     addresses: list[int]
     """Where each rank's buffer is in this process, or 0 if it is not mapped."""
-    names: list[str]
-    """What carries the data to each rank."""
+    staging: list[int] | None = None
+    """For each rank that is not mapped, local memory in which kernels build its messages. None if all are mapped."""
+    library: DeviceLibrary | None = None
     resources: Any = None
-    """Whatever keeps `addresses` valid."""
+    """Whatever keeps the addresses valid."""
     close: Callable[[], None] = lambda: None
-    """Called once this rank's kernels are done, before peers are told that it has left."""
+    """Called when this rank's kernels are done, before its peers learn that it has left."""
+    free: Callable[[], None] = lambda: None
+    """Called after they have."""

@@ -15,23 +15,26 @@ from deep_ep_py.links.bootstrap import Bootstrap
 from deep_ep_py.links.segment import share_segments
 
 
+_NEVER = 1 << 62
+
+
 class State(IntEnum):
-    WORKING = 0
-    FAILED = 1  # until the next reset
-    LEFT = 2
-    DIED = 3
+    PRESENT = 0
+    LEFT = 1
+    DIED = 2
 
 
 class Notice(NamedTuple):
-    """Why a rank failed: the kind of error (from 1), the rank at fault, and the message."""
+    """Why a rank failed: the kind of error (from 1), the rank at fault, the resets before it, and the message."""
 
     kind: int
     culprit: int
+    num_resets: int
     text: str
 
 
 class Presence:
-    """Each rank has a status page, which it writes and the others read. Ranks on other hosts always seem to work."""
+    """Each rank has a status page, which it writes and the others read. Ranks on other hosts always seem present."""
 
     def __init__(self, bootstrap: Bootstrap) -> None:
         self.rank = bootstrap.rank
@@ -62,12 +65,16 @@ class Presence:
         return [words[Status.SLEEPER :].ctypes.data for words in self._words]
 
     def state(self, rank: int) -> State:
-        written = int(self._words[rank][Status.STATE])
-        if written == State.LEFT:
+        if self._words[rank][Status.HAS_LEFT]:
             return State.LEFT
-        if rank in self.pids and self._has_ended(rank):
-            return State.DIED
-        return State.FAILED if written else State.WORKING
+        return State.DIED if rank in self.pids and self._has_ended(rank) else State.PRESENT
+
+    def resets_to_return(self, rank: int) -> int:
+        """It is no use waiting for `rank` until the buffer has begun this many resets."""
+        if self.state(rank) != State.PRESENT:
+            return _NEVER
+        words = self._words[rank]
+        return int(words[Status.RESETS]) + 1 if words[Status.ERROR_KIND] else 0
 
     def _has_ended(self, rank: int) -> bool:
         if rank not in self._pidfds:
@@ -77,12 +84,12 @@ class Presence:
         return bool(poll.poll(0))
 
     def notice(self, rank: int) -> Notice | None:
-        """Why `rank` failed, even if it has left or died since."""
+        """Why `rank` last failed, even if it has reset, left or died since."""
         words = self._words[rank]
         if not words[Status.ERROR_KIND]:
             return None
         text = self._pages[rank][STATUS_TEXT_OFFSET:].tobytes().partition(b"\0")[0].decode(errors="replace")
-        return Notice(int(words[Status.ERROR_KIND]), int(words[Status.CULPRIT]), text)
+        return Notice(int(words[Status.ERROR_KIND]), int(words[Status.CULPRIT]), int(words[Status.RESETS]), text)
 
     def heartbeat(self, rank: int) -> tuple[int, int]:
         """A number that changes while `rank` waits, and the position at which it waits."""
@@ -97,13 +104,10 @@ class Presence:
         self._pages[self.rank][STATUS_TEXT_OFFSET:] = list(notice.text.encode()[:room].ljust(room, b"\0"))
         words[Status.CULPRIT] = notice.culprit
         words[Status.ERROR_KIND] = notice.kind
-        words[Status.STATE] = State.FAILED
-
-    def recover(self) -> None:
-        self._words[self.rank][[Status.STATE, Status.ERROR_KIND]] = 0
+        words[Status.RESETS] = notice.num_resets
 
     def leave(self) -> None:
-        self._words[self.rank][Status.STATE] = State.LEFT
+        self._words[self.rank][Status.HAS_LEFT] = 1
 
 
 def _close(pidfds: dict[int, int]) -> None:

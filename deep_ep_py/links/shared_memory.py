@@ -10,6 +10,5 @@ def connect(bootstrap: Bootstrap, num_bytes: int) -> Link:
     return Link(
         memory=buffers[bootstrap.rank],
         addresses=[buffer.data_ptr() for buffer in buffers],
-        names=["shared memory"] * len(buffers),
         resources=buffers,
     )

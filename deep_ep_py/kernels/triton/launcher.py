@@ -1,0 +1,54 @@
+"""Compiles a kernel once for each `Spec`, and launches it."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from deep_ep_py.kernels.triton.primitives import INTERPRETED
+from deep_ep_py.kernels.triton.spec import NUM_WARPS, Launch, Spec
+from deep_ep_py.links.interface import DeviceLibrary
+
+# Triton specialises on integers that are 1, multiples of 16, or small. A kernel compiled for this one takes any.
+_ANY_INTEGER = (1 << 40) + 1
+_interpreter_lock = threading.Lock()  # the interpreter's state is global
+
+Launcher = Callable[..., None]
+"""`launcher(num_programs, launch, *args)`"""
+
+
+def compile_kernel(kernel: Any, arg_types: tuple[type, ...], spec: Spec, library: DeviceLibrary | None) -> Any:
+    """Compiles for the active Triton driver's GPU. `arg_types` are the named tuples that follow the `Launch`."""
+    examples = [cls(*[_ANY_INTEGER] * len(cls._fields)) for cls in (Launch, *arg_types)]  # type: ignore[attr-defined]
+    return kernel.warmup(
+        *examples,
+        spec,
+        grid=(1,),
+        num_warps=NUM_WARPS,
+        num_stages=1,  # pipelining would move loads ahead of the waits that they follow
+        maxnreg=128,  # two programs fit an SM; left to itself, ptxas spills to fit a third
+        enable_fp_fusion=False,
+        extern_libs={} if library is None else {library.name: library.path},
+    )
+
+
+@functools.cache  # never evicted: a CUDA graph may hold the kernel
+def launcher_for(
+    kernel: Any, arg_types: tuple[type, ...], spec: Spec, device: torch.device, library: DeviceLibrary | None
+) -> Launcher:
+    if INTERPRETED:
+        return functools.partial(_interpret, kernel, spec)
+    compiled = compile_kernel(kernel, arg_types, spec, library)
+    compiled[1, 1, 1]  # loads the module
+    if library is not None:
+        library.attach(compiled.module)
+    return lambda num_programs, *args: compiled[num_programs, 1, 1](*args, spec)
+
+
+def _interpret(kernel: Any, spec: Spec, num_programs: int, *args: Any) -> None:
+    # The interpreter computes in numpy, which warns of the infinities that a GPU takes in its stride.
+    with _interpreter_lock, np.errstate(all="ignore"):
+        kernel[num_programs,](*(type(words)(*map(int, words)) for words in args), spec)
