@@ -34,11 +34,13 @@ class LowLatencyCalls:
             flat.index_copy_(0, index, experts(flat.index_select(0, index), index[:, None] // room).to(x.dtype))
         return buffer.low_latency_combine(rows, topk_idx, topk_weights.float(), handle)[0]
 
-    def gather(self, x: Tensor, num_tokens: int, max_tokens: int) -> Tensor:
-        """The `num_tokens` rows that the ranks' `x` have together: each rank stands in as an expert that all pick."""
-        buffer = self._buffer_for(x, max_tokens, self._num_ranks, self._num_ranks)
-        ranks = torch.arange(self._num_ranks, device=x.device).expand(len(x), -1)
-        return buffer.low_latency_dispatch(x, ranks, max_tokens, self._num_ranks, use_fp8=False)[0][0, :num_tokens]
+    def sum_over_ranks(self, x: Tensor) -> Tensor:
+        """The sum of the ranks' `x` [T, H], the same on each: every rank stands in as an expert that all pick."""
+        num_ranks, num_tokens = self._num_ranks, x.shape[0]
+        buffer = self._buffer_for(x, num_tokens, num_ranks, num_ranks)
+        ranks = torch.arange(num_ranks, device=x.device).expand(num_tokens, -1)
+        rows = buffer.low_latency_dispatch(x, ranks, num_tokens, num_ranks, use_fp8=False)[0]
+        return rows.view(num_ranks, num_tokens, -1).sum(0)
 
     def _buffer_for(self, x: Tensor, max_tokens: int, num_experts: int, num_topk: int) -> Buffer:
         """Ranks agree on all that decides the size, so they all rebuild at the same call."""

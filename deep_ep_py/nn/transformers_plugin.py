@@ -1,5 +1,6 @@
 """Brings the experts of a transformers model their tokens."""
 
+import functools
 import weakref
 from typing import ClassVar, cast
 
@@ -10,12 +11,13 @@ from transformers.distributed.expert_parallel import EPImplementation, EPImpleme
 
 from deep_ep_py import layout
 from deep_ep_py.exchange.checks import check_int
+from deep_ep_py.nn import one_token
 from deep_ep_py.nn.dispatcher import Dispatcher
 from deep_ep_py.nn.low_latency import LowLatencyCalls
 from deep_ep_py.nn.shared_batch import JoinShares, TakeShare, share_of
 from deep_ep_py.options import Options
 
-_MAX_SMALL_SHARE = 32  # tokens. Past this the low-latency calls, which return a row per pick, gain nothing
+_MAX_SUMMED_ROWS = 512  # tokens times ranks. Each rank receives that many rows, so large batches are sent in shares
 
 
 class _Buffers:
@@ -23,10 +25,9 @@ class _Buffers:
 
     def __init__(self, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh, shares_batch: bool, options: Options | None) -> None:
         self.mesh = ep_mesh  # held, so that its id is not reused
-        experts, sharers = ep_mesh.get_group(), tp_mesh.get_group()
-        self.experts, self.fast_experts = Dispatcher(experts, options=options), LowLatencyCalls(experts, options)
-        self.sharers = self.experts if shares_batch else Dispatcher(sharers, options=options)
-        self.fast_sharers = self.fast_experts if shares_batch else LowLatencyCalls(sharers, options)
+        self.low_latency = LowLatencyCalls(ep_mesh.get_group(), options)
+        self.experts = Dispatcher(ep_mesh.get_group(), options=options)
+        self.sharers = self.experts if shares_batch else Dispatcher(tp_mesh.get_group(), options=options)
 
 
 class DeepEP(EPImplementation):
@@ -41,40 +42,46 @@ class DeepEP(EPImplementation):
         unbuilt = _Buffers(ep_mesh, tp_mesh, self.shares_batch, self.options)
         self._buffers = self._buffers_by_mesh.setdefault(id(ep_mesh), unbuilt)
         self._num_experts = cast(int, self.num_local_experts) * ep_mesh.size()
-        self._num_sharers = tp_mesh.size()
+        self._mine = self._buffers.experts.local_experts(self._num_experts)
+        self._local_ids: Tensor | None = None
+        self._experts, self._is_plain = experts, one_token.is_plain(experts)
 
     def __call__(self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor) -> Tensor:
-        buffers, num_tokens = self._buffers, x.shape[0]
-        max_share = self._low_latency_limit(num_tokens)
-        if self._num_sharers == 1:
-            return self._route(x, topk_idx, topk_weights, max_share)
-        topk_idx = share_of(topk_idx, buffers.sharers)
-        if max_share:
-            y = self._route(share_of(x, buffers.sharers), topk_idx, share_of(topk_weights, buffers.sharers), max_share)
-            return buffers.fast_sharers.gather(y, num_tokens, max_share)
-        x, topk_weights = TakeShare.apply(x, buffers.sharers), TakeShare.apply(topk_weights, buffers.sharers)
-        return JoinShares.apply(self._route(x, topk_idx, topk_weights, 0), buffers.sharers, num_tokens)
+        """Which way the tokens go follows only from what all ranks have in common."""
+        sharers, num_tokens = self._buffers.sharers, x.shape[0]
+        route = self._route_any_size
+        if not torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            if self.shares_batch and 0 < num_tokens * sharers.num_ranks <= _MAX_SUMMED_ROWS:
+                # Every rank has the tokens already, so only the results move, and ranks wait for each other once.
+                partial = self._run_own_experts(x, topk_idx, topk_weights)
+                return self._buffers.low_latency.sum_over_ranks(partial.to(x.dtype))
+            if not self.shares_batch and self.max_inference_tokens is not None:
+                max_share = _max_share(num_tokens, self.max_inference_tokens, sharers.num_ranks)
+                route = functools.partial(self._route_small, max_share)
+        if sharers.num_ranks == 1:
+            return route(x, topk_idx, topk_weights)
+        y = route(TakeShare.apply(x, sharers), share_of(topk_idx, sharers), TakeShare.apply(topk_weights, sharers))
+        return JoinShares.apply(y, sharers, num_tokens)
 
-    def _low_latency_limit(self, num_tokens: int) -> int:
-        """The most tokens that a rank sends, or 0 for the high-throughput calls. All ranks get the same answer."""
-        if torch.is_grad_enabled() or torch.compiler.is_compiling():
-            return 0
-        if self.shares_batch:
-            max_share = layout.ceil_div(num_tokens, self._num_sharers)
-            return max_share if max_share <= _MAX_SMALL_SHARE else 0
-        if self.max_inference_tokens is None:
-            return 0
-        if num_tokens > self.max_inference_tokens:
-            raise ValueError(
-                f"The batch has {num_tokens} tokens, but max_inference_tokens is {self.max_inference_tokens}. "
-                "Raise it in register_with_transformers on every rank, or leave it out."
-            )
-        return layout.ceil_div(self.max_inference_tokens, self._num_sharers)
+    def _run_own_experts(self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor) -> Tensor:
+        mine = self._mine
+        if self._is_plain and one_token.can_run(self._experts, x):
+            return one_token.run(self._experts, mine, x, topk_idx, topk_weights)
+        if self._local_ids is None or self._local_ids.device != x.device:
+            # transformers' experts skip the id that is one past their last, if its weight is 0.
+            ids = [expert - mine.start if expert in mine else len(mine) for expert in range(self._num_experts)]
+            self._local_ids = torch.tensor(ids, device=x.device)
+        local_idx = self._local_ids[topk_idx]
+        return self.experts_forward(x, local_idx, topk_weights.masked_fill(local_idx == len(mine), 0))
 
-    def _route(self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor, max_share: int) -> Tensor:
-        if max_share:
-            calls = self._buffers.fast_experts
-            return calls.run_experts(self._run_unweighted, x, topk_idx, topk_weights, self._num_experts, max_share)
+    def _route_small(self, max_tokens: int, x: Tensor, topk_idx: Tensor, topk_weights: Tensor) -> Tensor:
+        def run_unweighted(rows: Tensor, experts: Tensor) -> Tensor:
+            return self.experts_forward(rows, experts, rows.new_ones(experts.shape))
+
+        calls = self._buffers.low_latency
+        return calls.run_experts(run_unweighted, x, topk_idx, topk_weights, self._num_experts, max_tokens)
+
+    def _route_any_size(self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor) -> Tensor:
         rows, weights, counts, handle = self._buffers.experts.dispatch(x, topk_idx, topk_weights, self._num_experts)
         num_rows = rows.shape[0]
         inputs = rows, torch.repeat_interleave(counts.to(x.device), output_size=num_rows)[:, None], weights[:, None]
@@ -86,8 +93,14 @@ class DeepEP(EPImplementation):
             rows = self.experts_forward(*inputs)
         return self._buffers.experts.combine(rows.to(x.dtype), handle)
 
-    def _run_unweighted(self, rows: Tensor, experts: Tensor) -> Tensor:
-        return self.experts_forward(rows, experts, rows.new_ones(experts.shape))
+
+def _max_share(num_tokens: int, max_tokens: int, num_sharers: int) -> int:
+    if num_tokens > max_tokens:
+        raise ValueError(
+            f"The batch has {num_tokens} tokens, but max_inference_tokens is {max_tokens}. "
+            "Raise it in register_with_transformers on every rank, or leave it out."
+        )
+    return layout.ceil_div(max_tokens, num_sharers)
 
 
 def register(name: str, max_inference_tokens: int | None, options: Options | None) -> None:
