@@ -70,6 +70,16 @@ def test_cleaning_is_safe_at_any_time(world):
     low_latency_trip(world, buffer)
 
 
+@on_ranks(2)
+def test_both_buffers_of_a_process_work_and_a_third_follows_them(world):
+    first, second = world.buffer(), world.buffer()
+    for buffer in (first, second, first):
+        low_latency_trip(world, buffer)
+    first.destroy()
+    low_latency_trip(world, world.buffer())
+    low_latency_trip(world, second)
+
+
 @on_ranks(3)
 def test_two_buffers_and_two_groups(world):
     pair = dist.new_group([0, 2])

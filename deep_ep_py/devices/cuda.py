@@ -53,23 +53,29 @@ class CudaDevice:
     def run(
         self, body: Callable[..., Result], args: tuple[Any, ...], is_async: bool, after: tuple[Event | None, ...]
     ) -> tuple[Result, EventOverlap]:
-        caller = torch.cuda.current_stream(self.device)
-        stream = self._comm_stream if is_async else caller
-        with torch.cuda.device(self.device), torch.cuda.stream(stream):
-            if is_async and (not after or after[0] is None):
-                stream.wait_stream(caller)
-            for event in after:
-                if event is not None:
-                    event.current_stream_wait()
-            self._follow_last_call(stream)
-            result = body(*args)
+        with torch.cuda.device(self.device):
+            caller = torch.cuda.current_stream()
             if not is_async:
-                return result, EventOverlap()
-            # The allocator knows only the stream on which a tensor was made. Tell it of the other one.
-            self.retain(args)
-            for tensor in tensors_in(result):
-                tensor.record_stream(caller)
-            return result, EventOverlap(EventHandle())
+                return self._run_on(caller, body, args, after), EventOverlap()
+            # An event from a synchronous call is empty, so it says nothing of when the inputs are ready.
+            if not after or getattr(after[0], "event", after[0]) is None:
+                self._comm_stream.wait_stream(caller)
+            with torch.cuda.stream(self._comm_stream):
+                result = self._run_on(self._comm_stream, body, args, after)
+                # The allocator knows only the stream on which a tensor was made. Tell it of the other one.
+                self.retain(args)
+                for tensor in tensors_in(result):
+                    tensor.record_stream(caller)
+                return result, EventOverlap(EventHandle())
+
+    def _run_on(
+        self, stream: torch.cuda.Stream, body: Callable[..., Result], args: tuple, after: tuple[Event | None, ...]
+    ) -> Result:
+        for event in after:
+            if event is not None:
+                event.current_stream_wait()
+        self._follow_last_call(stream)
+        return body(*args)
 
     def _follow_last_call(self, stream: torch.cuda.Stream) -> None:
         last, self._last_stream = self._last_stream, stream

@@ -90,9 +90,13 @@ def _open(handle_bytes: bytes, num_bytes: int) -> int:
     handle = driver.CUipcMemHandle()
     ctypes.memmove(handle.getPtr(), handle_bytes.ljust(_HANDLE_BYTES), _HANDLE_BYTES)
     try:
-        address = int(_call(driver.cuIpcOpenMemHandle, handle, driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS))
+        address = int(
+            _call(driver.cuIpcOpenMemHandle, handle, driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
+        )
     except RuntimeError as error:
-        raise RuntimeError(f"{error} The GPUs need peer access to each other; without it, try link='nvshmem'.") from None
+        raise RuntimeError(
+            f"{error} The GPUs need peer access to each other; without it, try link='nvshmem'."
+        ) from None
     _, mapped_bytes = _call(driver.cuMemGetAddressRange, address)
     if mapped_bytes < num_bytes:
         _call(driver.cuIpcCloseMemHandle, address)

@@ -9,7 +9,12 @@ from deep_ep_py.layout import BASE_ALIGNMENT
 
 class _Array:
     def __init__(self, address: int, num_bytes: int) -> None:
-        self.__cuda_array_interface__ = {"shape": (num_bytes,), "typestr": "|u1", "data": (address, False), "version": 3}
+        self.__cuda_array_interface__ = {
+            "shape": (num_bytes,),
+            "typestr": "|u1",
+            "data": (address, False),
+            "version": 3,
+        }
 
 
 def padding_of(address: int) -> int:

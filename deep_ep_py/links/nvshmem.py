@@ -1,7 +1,6 @@
-"""The link for CUDA tensors between hosts. Kernels store straight to the peers that NVSHMEM maps, and put to the rest."""
+"""The link for CUDA tensors between hosts. Kernels store to the peers that NVSHMEM maps, and put to the rest."""
 
 import contextlib
-import importlib.metadata
 import io
 import secrets
 import weakref
@@ -18,10 +17,11 @@ from deep_ep_py.links.cuda_memory import padding_of, zeroed_tensor
 from deep_ep_py.links.interface import DeviceLibrary, Link
 
 Version = tuple[int, ...]
+_LIBRARY_NAME = "libnvshmem_device"
 
 # Triton reads bitcode no newer than its own LLVM. Each row is an NVSHMEM release, and the Triton that it and those
 # after it need.
-_LEAST_TRITON: list[tuple[Version, Version]] = [((3, 4, 5), (3, 6)), ((3, 7), (3, 9))]
+_LEAST_TRITON: list[tuple[Version, Version]] = [((3, 4, 5), (3, 6)), ((3, 8), (3, 7))]
 
 
 @dataclass
@@ -48,7 +48,9 @@ def check_versions(nvshmem: str, triton: str) -> None:
     nvshmem_version, triton_version = _parse(nvshmem), _parse(triton)
     needs = [least for first, least in _LEAST_TRITON if nvshmem_version >= first]
     if not needs:
-        raise RuntimeError(f"NVSHMEM is {nvshmem}, but 3.4.5 is the oldest that works with Triton {triton}. Upgrade it.")
+        raise RuntimeError(
+            f"NVSHMEM is {nvshmem}, but 3.4.5 is the oldest that works with Triton {triton}. Upgrade it."
+        )
     if triton_version < needs[-1]:
         raise RuntimeError(
             f"Triton {triton} cannot link the device library of NVSHMEM {nvshmem}, which needs Triton "
@@ -59,24 +61,25 @@ def check_versions(nvshmem: str, triton: str) -> None:
 def load() -> ModuleType:
     try:
         import nvshmem.core
+        import triton
     except ImportError as error:
         raise RuntimeError(
             f"GPUs on different hosts need NVSHMEM ({error}). In deep_ep_py's folder, run: pip install '.[nvshmem]'"
         ) from None
-    check_versions(nvshmem.core.get_version().libnvshmem_version, importlib.metadata.version("triton"))
+    check_versions(nvshmem.core.get_version().libnvshmem_version, triton.__version__)
     return nvshmem.core
 
 
 def device_library(capability: int) -> DeviceLibrary:
     """`capability` is 90 for sm_90."""
     core = load()
-    for arch in (capability, capability // 10 * 10, None):  # releases differ in the architectures that they name
-        try:
-            return DeviceLibrary("libnvshmem_device", core.find_device_bitcode_library(arch=arch), _attach)
-        except core.NvshmemInvalid:
-            if arch is None:
-                raise
-    raise AssertionError
+    for arch in (
+        capability,
+        capability // 10 * 10,
+    ):  # some releases have one library per architecture, some one for all
+        with contextlib.suppress(core.NvshmemInvalid):
+            return DeviceLibrary(_LIBRARY_NAME, core.find_device_bitcode_library(arch=arch), _attach)
+    return DeviceLibrary(_LIBRARY_NAME, core.find_device_bitcode_library(), _attach)
 
 
 def connect(bootstrap: Bootstrap, device: torch.device, layout: BufferLayout) -> Link:

@@ -14,7 +14,6 @@ from deep_ep_py.layout import STATUS_BYTES, STATUS_TEXT_OFFSET, Status
 from deep_ep_py.links.bootstrap import Bootstrap
 from deep_ep_py.links.segment import share_segments
 
-
 _NEVER = 1 << 62
 
 

@@ -16,7 +16,7 @@ def combine_receive(s: Launch, a: CombineArgs, F: tl.constexpr) -> None:
     """Each program sums a share of the channels of a run of tokens. After a failure the sums are empty."""
     is_needed = routing.is_round_needed(s, a, F)
     begin, end = routing.round_range(s, a)
-    program, columns = tl.program_id(0), s.num_column_shares.to(tl.int32)
+    program, columns = tl.program_id(0), tl.cast(s.num_column_shares, tl.int32)
     token, stop = share_of(end - begin, program // columns, tl.num_programs(0) // columns)
     token, stop = begin + token, begin + stop
     next_records, next_rows, counts = routing.scan_round(a.sent, (begin, token, end), True, F)
@@ -74,7 +74,9 @@ def _sum_token(
         is_mine = (picks < F.K) & flag(tile == 0)
         for index in range(F.num_terms):
             row = element(rows, index)
-            sums += tl.load(pointer(row + F.extras_offset, tl.float32) + picks, mask=is_mine & flag(row != 0), other=0.0)
+            sums += tl.load(
+                pointer(row + F.extras_offset, tl.float32) + picks, mask=is_mine & flag(row != 0), other=0.0
+            )
         tl.store(pointer(a.out_weights, tl.float32) + token * F.K + picks, sums, mask=is_mine)
     while tile < F.num_tiles:
         total = tl.zeros([F.tile_groups, F.GROUP], tl.float32)

@@ -33,7 +33,7 @@ def combine_send(s: Launch, a: CombineArgs, F: tl.constexpr) -> None:
 @triton.jit
 def saved_choices(s: Launch, a: CombineArgs, sequence: tl.tensor, token: tl.tensor, F: tl.constexpr) -> tl.tensor:
     """For each pick of the combine: which pick of the dispatch it is, or -1; then its weight."""
-    start = s.base + signals.slot_offset(s, sequence, F) + a.round_tokens.to(tl.int64) * F.K * F.record_bytes
+    start = s.base + signals.slot_offset(s, sequence, F) + a.round_tokens * F.K * F.record_bytes
     return pointer(start, tl.int32) + 2 * (token * F.K + tl.arange(0, F.KP))
 
 
@@ -90,12 +90,12 @@ def _return_share(s: Launch, a: CombineArgs, sequence: tl.tensor, share: tl.tupl
     end = tl.minimum(tl.load(ends), a.num_entries).to(tl.int64)
     begin = tl.maximum(tl.load(ends - 1, mask=peer > 0, other=0), 0).to(tl.int64)
     if not F.padded:
-        first_token = s.round_index.to(tl.int64) * a.round_tokens
+        first_token = s.round_index * a.round_tokens
         begin = _find_entry(a, begin, end, first_token, F)
         end = _find_entry(a, begin, end, first_token + a.round_tokens, F)
 
     # The message is the records from `first` to `last` of the peer's slot, or of this rank's part of it.
-    first, last, offset = begin, end, s.rank * s.part_bytes.to(tl.int64)
+    first, last, offset = begin, end, s.rank * s.part_bytes
     is_well = (begin <= end) & (end - begin <= a.round_tokens)
     if F.by_pick:
         first, last = tl.zeros((), tl.int64), tl.zeros((), tl.int64)
@@ -103,7 +103,7 @@ def _return_share(s: Launch, a: CombineArgs, sequence: tl.tensor, share: tl.tupl
             first = tl.load(_entry(a, begin, F) + F.RETURN_ROW).to(tl.int64)
             last = tl.load(_entry(a, end - 1, F) + F.RETURN_ROW) + tl.sum((_rows_of(a, end - 1, F) != -1).to(tl.int64))
         offset = first * F.record_bytes
-        is_well &= (first >= 0) & (first <= last) & (last <= a.round_tokens.to(tl.int64) * F.K)
+        is_well &= (first >= 0) & (first <= last) & (last <= a.round_tokens * F.K)
     if not is_well:
         signals.fail(s, F.CORRUPT, peer, 0, F)
     else:

@@ -84,7 +84,9 @@ def _read_headers(s: Launch, a: DispatchArgs, slot: tl.tensor, UNPACKS: tl.const
     if UNPACKS:
         if needed > a.num_rows:
             signals.fail(s, F.TOO_MANY_ROWS, needed, a.num_rows, F)
-        is_well &= needed <= a.num_rows
+        elif tl.sum(entries) > a.num_entries:
+            signals.fail(s, F.TOO_MANY_ROWS, tl.sum(entries), a.num_entries, F)
+        is_well &= (needed <= a.num_rows) & (tl.sum(entries) <= a.num_entries)
         if F.packed:
             _zero_gaps(s, a, starts + totals, tl.where(is_well & (a.zero_padding != 0), starts + room, 0), F)
 
@@ -111,7 +113,7 @@ def _write_matrix(s: Launch, a: DispatchArgs, slot: tl.tensor, F: tl.constexpr) 
     ranks = tl.arange(0, F.RP)
     sums = tl.zeros([F.RP], tl.int32)
     for source in range(F.R):
-        sums += tl.load(pointer(slot + s.part_bytes.to(tl.int64) * source, tl.int32) + 1 + ranks, mask=ranks < F.R)
+        sums += tl.load(pointer(slot + s.part_bytes * source, tl.int32) + 1 + ranks, mask=ranks < F.R)
         tl.store(pointer(a.sent, tl.int32) + F.matrix_at + source * F.R + ranks, sums, mask=ranks < F.R)
 
 
@@ -149,7 +151,7 @@ def _unpack_share(
     if (count < 0) | (count > a.round_tokens) | (count > a.num_entries - first_entry):
         signals.fail(s, F.CORRUPT, source, 0, F)
     else:
-        records = s.base + signals.slot_offset(s, sequence, F) + s.part_bytes.to(tl.int64) * source + F.header_bytes
+        records = s.base + signals.slot_offset(s, sequence, F) + s.part_bytes * source + F.header_bytes
         index, stop = share_of(count, share_index, num_shares)
         if not F.by_rank:
             cursor += _count_records(s, records, index, F)
@@ -177,7 +179,13 @@ def _count_records(s: Launch, records: tl.tensor, count: tl.tensor, F: tl.conste
 
 @triton.jit
 def _unpack_record(
-    s: Launch, a: DispatchArgs, source: tl.tensor, record: tl.tensor, index: tl.tensor, cursor: tl.tensor, F: tl.constexpr
+    s: Launch,
+    a: DispatchArgs,
+    source: tl.tensor,
+    record: tl.tensor,
+    index: tl.tensor,
+    cursor: tl.tensor,
+    F: tl.constexpr,
 ) -> tl.tensor:
     """Writes entry `index` and its rows. Returns the rows that each expert got."""
     picks = tl.arange(0, F.KP)

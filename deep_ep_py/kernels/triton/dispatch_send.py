@@ -21,7 +21,7 @@ def dispatch_send(s: Launch, a: DispatchArgs, F: tl.constexpr) -> None:
         next_records, next_rows, counts = routing.scan_round(a.topk_idx, (begin, token, end), False, F)
         sequence, has_credit = signals.await_credit(s, F)
         if has_credit:
-            part = s.rank * s.part_bytes.to(tl.int64)
+            part = s.rank * s.part_bytes
             if program == num_programs - 1:
                 origin = tl.load(pointer(a.origin, tl.int64), mask=a.origin != 0, other=0)
                 extent = part, F.header_bytes + counts.to(tl.int64) * F.record_bytes
@@ -46,7 +46,7 @@ def dispatch_send(s: Launch, a: DispatchArgs, F: tl.constexpr) -> None:
 def _write_header(a: DispatchArgs, peer: tl.tensor, address: tl.tensor, F: tl.constexpr) -> None:
     per_rank, per_expert = routing.count_for(peer, a.topk_idx, a.num_tokens, tl.zeros((), tl.int64), F)
     header, ranks, experts = pointer(address, tl.int32), tl.arange(0, F.RP), tl.arange(0, F.LP)
-    tl.store(header, a.num_tokens.to(tl.int32))
+    tl.store(header, tl.cast(a.num_tokens, tl.int32))
     tl.store(header + 1 + ranks, per_rank, mask=ranks < F.R)
     tl.store(header + 1 + F.R + experts, per_expert, mask=experts < routing.num_experts_of(peer, F))
 

@@ -18,7 +18,8 @@ def pointer(address: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def aligned_pointer(address: tl.tensor, dtype: tl.constexpr, alignment: tl.constexpr) -> tl.tensor:
     """A pointer made from an integer has no known alignment, and would be read two bytes at a time."""
     # The mask changes nothing, but stops Triton from moving an addition past the cast, which would drop the hint.
-    return tl.multiple_of(pointer(address.to(tl.int64) & -alignment, dtype), alignment)
+    # Triton 3.6 also drops a hint on the result of a call, so this does not use `pointer`.
+    return tl.multiple_of((address.to(tl.int64) & -alignment).to(tl.pointer_type(dtype)), alignment)
 
 
 @triton.jit

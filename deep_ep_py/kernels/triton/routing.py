@@ -118,7 +118,9 @@ def count_experts(local_ids: tl.tensor, num_local: tl.tensor, F: tl.constexpr) -
 
 
 @triton.jit
-def count_for(peer: tl.tensor, topk_idx: tl.tensor, num_tokens: tl.tensor, in_rank: tl.tensor, F: tl.constexpr) -> tuple:
+def count_for(
+    peer: tl.tensor, topk_idx: tl.tensor, num_tokens: tl.tensor, in_rank: tl.tensor, F: tl.constexpr
+) -> tuple:
     """The tokens for each rank, and for each of `peer`'s experts. Fills `peer`'s column of `in_rank`, if given."""
     per_rank, per_expert = tl.zeros([F.scan_tokens, F.RP], tl.int32), tl.zeros([F.LP], tl.int32)
     start = tl.zeros((), tl.int64)
@@ -146,7 +148,7 @@ def count_routing(s: Launch, a: CountArgs, F: tl.constexpr) -> None:
 @triton.jit
 def round_range(s: Launch, a: tl.tuple) -> tuple:
     """This rank's tokens in this round."""
-    begin = tl.minimum(s.round_index.to(tl.int64) * a.round_tokens, a.num_tokens)
+    begin = tl.minimum(s.round_index * a.round_tokens, a.num_tokens)
     return begin, tl.minimum(begin + a.round_tokens, a.num_tokens)
 
 
@@ -154,4 +156,4 @@ def round_range(s: Launch, a: tl.tuple) -> tuple:
 def is_round_needed(s: Launch, a: tl.tuple, F: tl.constexpr) -> tl.tensor:
     """A host that did not wait for the counts launches rounds up to a bound. All ranks skip the same ones."""
     most = tl.load(pointer(a.sent, tl.int32) + F.max_tokens_at, mask=s.round_index > 0, other=1)
-    return s.round_index.to(tl.int64) * a.round_tokens < most
+    return s.round_index * a.round_tokens < most

@@ -44,7 +44,9 @@ def copy_row(
     for start in range(0, count, block):
         units = tl.multiple_of(start, block) + tl.arange(0, block)
         values = tl.load(
-            aligned_pointer(source, _unit(alignment), alignment) + units, mask=(units < count) & flag(source != 0), other=0
+            aligned_pointer(source, _unit(alignment), alignment) + units,
+            mask=(units < count) & flag(source != 0),
+            other=0,
         )
         if stride is None:
             scatter(targets, units, values, units < count, alignment)

@@ -171,7 +171,7 @@ def describe(
         tl.store(pointer(staging + F.EXTENT_AT, tl.int64), extent[0], mask=is_staged)
         tl.store(pointer(staging + F.EXTENT_AT, tl.int64) + 1, extent[1], mask=is_staged)
     words = tl.where(index == F.ORIGIN, origin, tl.where(index == F.ROUND_TOKENS, round_tokens, 0)).to(tl.int64)
-    for term in tl.static_range(tl.constexpr(F.NUM_TERMS)):
+    for term in tl.static_range(F.NUM_TERMS):
         words = tl.where(index == F.FINGERPRINT + term, (F.fingerprint >> 32 * term) & 0xFFFFFFFF, words)
     words = tl.where(index == F.COUNT, count[:, None], words)
     tl.store(pointer(lines, tl.int64)[:, None] + index, words, mask=(peers < F.R)[:, None] & (index > 0))

@@ -27,7 +27,7 @@ class TritonKernels:
     is_synchronous = False
 
     def __init__(self, site: Site, device: torch.device, timeout_secs: float) -> None:
-        if INTERPRETED != (device.type == "cpu"):
+        if (device.type == "cpu") != INTERPRETED:
             raise ValueError(
                 f"device is {device}, and TRITON_INTERPRET is {int(INTERPRETED)}. The Triton kernels take CPU tensors "
                 "if it is 1 when Triton is imported, and CUDA tensors if it is not."
@@ -117,7 +117,7 @@ class TritonKernels:
         fields, device, library = self._common | fields, self._device, self._library
 
         @functools.cache
-        def variant(kernel: Any, **more: int) -> Launcher:
+        def variant(kernel: Any, **more: Any) -> Launcher:
             return launcher_for(kernel, arg_types, Spec(**fields, **more), device, library)
 
         return variant
