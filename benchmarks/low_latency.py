@@ -60,9 +60,11 @@ def measure(ranks, transports, shape, routings):
     num_bytes = Buffer.get_low_latency_rdma_size_hint(max_tokens, shape.hidden, ranks.size, num_experts)
     buffer = Buffer(dist.group.WORLD, num_rdma_bytes=num_bytes, low_latency_mode=True, device=ranks.device)
 
-    def ours(index):
+    def ours(index, sums_early=False):
         ids, weights = routings[index % len(routings)]
-        recv_x, counts, handle, _, _ = buffer.low_latency_dispatch(x, ids, max_tokens, num_experts)
+        recv_x, counts, handle, _, _ = buffer.low_latency_dispatch(
+            x, ids, max_tokens, num_experts, topk_weights=weights if sums_early else None
+        )
         return recv_x, counts, buffer.low_latency_combine(y, ids, weights, handle)[0]
 
     def theirs(peer):
@@ -74,7 +76,7 @@ def measure(ranks, transports, shape, routings):
         check(ours(0), trip(0))
         return trip
 
-    contenders = {"deep_ep_py": ours}
+    contenders = {"deep_ep_py": ours, "summing early": lambda index: ours(index, True)}
     for name, transport in transports.items():
         contenders[name] = theirs(peers.LowLatencyPeer(transport, ranks.rank, ranks.size, shape, max_tokens, x.device))
     with buffer:

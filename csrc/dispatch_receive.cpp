@@ -15,6 +15,8 @@ bool DispatchStep::receive(int phases, int ticket, Word round, const DispatchArg
   if (round == 0 && !read_headers(sequence, args, rows_needed)) return false;
   if (!(phases & kReceive)) return true;
   if (rows_needed > args.num_rows) return peers_.fail(kTooManyRows, rows_needed, args.num_rows);
+  const Word num_entries = args.sent[route_.rank_ends_at + num_ranks_ - 1];
+  if (num_entries > args.num_entries) return peers_.fail(kTooManyRows, num_entries, args.num_entries);
 
   moves_.clear();
   for (int source = 0; source < num_ranks_; ++source) {

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from deep_ep_py import ElasticBuffer
+from deep_ep_py import ElasticBuffer, ExchangeError
 from tests import oracle
 from tests.cases import Case, Expected, assert_same, run_expert
 from tests.ranks import on_ranks
@@ -135,6 +135,16 @@ def test_ranks_may_differ_in_their_token_limit(world):
     recv_x, recv_ids, recv_weights, handle = _dispatch(world, buffer, expected, previous_event=buffer.capture())
     expected.check_by_rank(recv_x, recv_ids, recv_weights)
     assert handle.num_sms == buffer.get_theoretical_num_sms(8, 3)
+
+
+@on_ranks(2)
+def test_a_limit_that_is_too_low_for_a_peers_tokens(world):
+    buffer = world.elastic(num_max_tokens_per_rank=6)
+    expected = Expected(world, Case(tokens=(1, 3), max_tokens=(1, 3)[world.rank], only_expert=0))
+    with pytest.raises(ExchangeError, match="rank 0 needs 4 rows for what it receives, but its outputs have 2"):
+        for _ in range(3):
+            _dispatch(world, buffer, expected, do_expand=True, do_cpu_sync=False)
+            buffer.synchronize()
 
 
 @on_ranks(2)

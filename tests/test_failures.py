@@ -97,6 +97,20 @@ def test_a_frozen_rank_is_named_even_by_ranks_that_wait_for_another(world):
     low_latency_trip(world, buffer)
 
 
+@on_ranks(2, backends=["native"])
+def test_time_spent_suspended_does_not_count_against_a_peer(world):
+    pids = [None] * 2
+    dist.all_gather_object(pids, os.getpid())
+    buffer = world.buffer(timeout=3)
+    if world.rank == 1:
+        time.sleep(0.3)
+        os.kill(pids[0], signal.SIGSTOP)
+        time.sleep(3.5)
+        os.kill(pids[0], signal.SIGCONT)
+        time.sleep(0.3)
+    low_latency_trip(world, buffer)
+
+
 @on_ranks(2)
 def test_a_deadline(world):
     buffer = world.buffer(timeout=3)

@@ -2,6 +2,7 @@
 
 import random
 import resource
+import weakref
 
 import torch
 
@@ -102,6 +103,14 @@ def test_a_storage_that_was_resized_or_shared_is_let_go():
     assert not recycler.take(block)[1][0].is_shared()
     recycler.take(block)[1][0].requires_grad_()
     assert not recycler.take(block)[1][0].requires_grad
+
+
+def test_storages_from_a_burst_are_freed_later():
+    recycler, block = Recycler(), Block(4096, View(torch.uint8, (4096,)), is_dense=True)
+    burst = [weakref.ref(storage) for storage, _ in [recycler.take(block) for _ in range(20)]]
+    for _ in range(3000):
+        recycler.take(block)
+    assert sum(storage() is not None for storage in burst) == 1
 
 
 def test_changing_sizes_keep_a_bounded_cache():

@@ -12,7 +12,7 @@ from deep_ep_py.devices.interface import Block
 from deep_ep_py.layout import align
 
 _MAX_TRACKED = 128  # past this, the oldest storage is simply left to its holder
-_MAX_IDLE_TAKES = 256
+_MAX_IDLE_TAKES = 1024  # a storage that this many calls have not needed is freed
 _HUGE_PAGE_BYTES = 2 << 20
 
 # Views, numpy arrays, DLPack capsules and autograd's saved tensors all count as uses of a storage.
@@ -60,19 +60,24 @@ class Recycler:
         else:
             tracked = self._make_room(block)
         tracked.last_take = self._num_takes = self._num_takes + 1
+        if not self._num_takes % _MAX_IDLE_TAKES:
+            self._prune()
         # New tensor objects, so that nothing a caller does to one reaches the next caller.
         return tracked.storage, [tensor.detach() for tensor in tracked.tensors]
 
     def clear(self) -> None:
         self._tracked = []
 
-    def _make_room(self, block: Block) -> _Tracked:
-        """Cuts an idle storage of about the right size anew, or else makes one."""
+    def _prune(self) -> None:
         self._tracked = [
             tracked
             for tracked in self._tracked[1 - _MAX_TRACKED :]
             if tracked.is_intact() and self._num_takes - tracked.last_take < _MAX_IDLE_TAKES
         ]
+
+    def _make_room(self, block: Block) -> _Tracked:
+        """Cuts an idle storage of about the right size anew, or else makes one."""
+        self._prune()
         idle = [tracked for tracked in self._tracked if tracked.block.is_dense == block.is_dense and tracked.is_idle()]
         for tracked in idle:
             if block.num_bytes <= tracked.num_bytes <= 1.5 * block.num_bytes:

@@ -12,6 +12,7 @@ from deep_ep_py.exchange.sentry import Sentry
 from deep_ep_py.kernels.interface import SEND, Fault, Report
 from deep_ep_py.links.presence import Notice, Presence, State
 
+_LONGEST_GAP_SECS = 0.5
 _KINDS = {1: ExchangeError, 2: RankLostError, 3: ExchangeTimeoutError, 4: MismatchError}
 
 
@@ -34,19 +35,22 @@ class Watch:
 
     def finish(self, step: Callable[..., int], phases: int, send_number: int, *args: Any) -> None:
         """Runs the `phases` that `step(phases, *args)` has left, until it is done or cannot be."""
-        deadlines = [time.monotonic() + self.timeout_secs] * self.num_ranks
+        waited_secs, last_look = [0.0] * self.num_ranks, time.monotonic()
         heartbeats = [self.presence.heartbeat(rank)[0] for rank in range(self.num_ranks)]
         while self.report[Report.FAULT] == Fault.WAITING:
             position = 2 * send_number + (not phases & SEND)
             self.presence.beat(position)
             suspects = {rank for rank in self._missing() if self.is_gone(rank)}
+            # A long gap between looks means that this process was suspended, most likely along with its peers.
+            gap_secs, last_look = min(time.monotonic() - last_look, _LONGEST_GAP_SECS), time.monotonic()
             for rank in self._missing():
+                waited_secs[rank] += gap_secs
                 # A rank that is itself waiting, at an earlier point, is slow through no fault of its own.
                 heartbeat, their_position = self.presence.heartbeat(rank)
                 if heartbeat != heartbeats[rank] and their_position < position:
-                    deadlines[rank] = time.monotonic() + self.timeout_secs
+                    waited_secs[rank] = 0
                 heartbeats[rank] = heartbeat
-                if time.monotonic() > deadlines[rank]:
+                if waited_secs[rank] > self.timeout_secs:
                     suspects.add(rank)
             # Look again before blaming: a rank may have done its part just before it left.
             self.report[Report.FAULT] = Fault.NONE
