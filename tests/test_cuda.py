@@ -91,6 +91,20 @@ def test_what_a_graph_cannot_capture_is_refused(world):
     assert len(buffer.dispatch(x, ids, num_experts=8)[0]) == len(Expected(world, Case()).pairs)
 
 
+@on_ranks(1, backends=["cuda"])
+def test_a_hook_stays_on_its_calls_side_of_a_capture(world):
+    buffer, (x, ids, _) = world.buffer(), world.put(*Case().inputs(0))
+    *_, outside = buffer.low_latency_dispatch(x, ids, 6, 8, return_recv_hook=True)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        *_, inside = buffer.low_latency_dispatch(x, ids, 6, 8, return_recv_hook=True)
+        with pytest.raises(ValueError, match="Run the hook before capturing"):
+            outside()
+    with pytest.raises(ValueError, match="was not run in a capture"):
+        inside()
+    outside()
+    low_latency_trip(world, buffer)
+
+
 @on_ranks(2, backends=["cuda"])
 def test_calls_on_different_streams_are_chained(world):
     buffer, case = world.buffer(), Case()

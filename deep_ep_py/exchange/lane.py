@@ -1,6 +1,6 @@
 """The order of sends and receives on two slots."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 from deep_ep_py.devices.interface import Device
 from deep_ep_py.exchange.watch import Watch
@@ -43,6 +43,8 @@ class Lane:
 
     def receive(self, receipt: Receipt) -> None:
         if self._pending[receipt.ticket & 1] is receipt:
+            if receipt.ticket >> 1 != self._device.is_capturing():
+                self._refuse_across_capture(receipt)
             self._resume(receipt, RECEIVE)
             self._device.retain(receipt.memory)
             self._pending[receipt.ticket & 1] = receipt.memory = None
@@ -66,6 +68,13 @@ class Lane:
             if receipt is not None:
                 receipt.args = receipt.memory = None
         self._pending = [None, None]
+
+    def _refuse_across_capture(self, receipt: Receipt) -> NoReturn:
+        """A graph with only one half of a call would fall out of step with the other ranks on its second replay."""
+        if self._device.is_capturing():
+            raise ValueError("A call from before this capture has a hook pending. Run the hook before capturing.")
+        self._pending[receipt.ticket & 1] = None  # its send has only been captured, so nothing is in flight
+        raise ValueError("A captured call's hook was not run in a capture. Capture both, and do not replay that graph.")
 
     def _start(self, step: Step[Args], phases: int, round_index: int, args: Args) -> int:
         watch, turn = self._watch, self._turn
