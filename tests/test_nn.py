@@ -121,8 +121,8 @@ def check_step(world, split, whole, forward, tokens):
         close(parameter.grad, whole.get_parameter(name).grad)
 
 
-def keep_dispatches(context, op, *args, **keywords):
-    is_kept = op == torch.ops.deep_ep_py.dispatch.default
+def keep_exchanges(context, op, *args, **keywords):
+    is_kept = op in (torch.ops.deep_ep_py.dispatch.default, torch.ops.deep_ep_py.combine.default)
     return CheckpointPolicy.MUST_SAVE if is_kept else CheckpointPolicy.PREFER_RECOMPUTE
 
 
@@ -136,7 +136,7 @@ WAYS_TO_RUN = [
     functools.partial(checkpoint, use_reentrant=True),
     functools.partial(checkpoint, use_reentrant=False),
     functools.partial(
-        checkpoint, use_reentrant=False, context_fn=lambda: create_selective_checkpoint_contexts(keep_dispatches)
+        checkpoint, use_reentrant=False, context_fn=lambda: create_selective_checkpoint_contexts(keep_exchanges)
     ),
     offloaded,
 ]

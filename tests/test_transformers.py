@@ -16,7 +16,7 @@ from tests.tiny_models import CONFIGS, VOCABULARY, save_model
 BACKENDS = ["native", "cuda"]
 SHARED = {"tp_size": 2, "tp_plan": {}, "ep_size": 2}
 SEPARATE = {"fsdp_size": 2, "ep_size": 2}
-CALLS = {"low latency": Buffer.low_latency_combine, "high throughput": ElasticBuffer.combine}
+CALLS = {"low latency": Buffer.low_latency_dispatch, "high throughput": ElasticBuffer.dispatch}
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +66,7 @@ def test_shared_batch(world, checkpoints):
     for folder in checkpoints.values():
         split, whole = load(world, folder, **SHARED), load(world, folder)
         assert check_generation(split, whole, batch(world, 0, 5), 4) == {"low latency"}
-        assert check_generation(split, whole, batch(world, 0, 71), 4) == {"high throughput", "low latency"}
+        assert check_generation(split, whole, batch(world, 0, 301), 4) == {"high throughput", "low latency"}
         check_gradients(split, whole, [batch(world, 1, 9)], 0)
         for use_reentrant in (False, True):
             split.gradient_checkpointing_enable({"use_reentrant": use_reentrant})

@@ -34,10 +34,10 @@ class LowLatencyCalls:
             flat.index_copy_(0, index, experts(flat.index_select(0, index), index[:, None] // room).to(x.dtype))
         return buffer.low_latency_combine(rows, topk_idx, topk_weights.float(), handle)[0]
 
-    def sum_over_ranks(self, x: Tensor) -> Tensor:
+    def sum_over_ranks(self, x: Tensor, max_tokens: int) -> Tensor:
         """The sum of the ranks' `x` [T, H], the same on each: every rank stands in as an expert that all pick."""
         num_ranks, num_tokens = self._num_ranks, x.shape[0]
-        buffer = self._buffer_for(x, num_tokens, num_ranks, num_ranks)
+        buffer = self._buffer_for(x, max_tokens, num_ranks, num_ranks)
         ranks = torch.arange(num_ranks, device=x.device).expand(num_tokens, -1)
         rows = buffer.low_latency_dispatch(x, ranks, num_tokens, num_ranks, use_fp8=False)[0]
         return rows.view(num_ranks, num_tokens, -1).sum(0)

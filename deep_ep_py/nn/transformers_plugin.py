@@ -51,10 +51,10 @@ class DeepEP(EPImplementation):
         sharers, num_tokens = self._buffers.sharers, x.shape[0]
         route = self._route_any_size
         if not torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            if self.shares_batch and 0 < num_tokens * sharers.num_ranks <= _MAX_SUMMED_ROWS:
+            if self.shares_batch and 0 < num_tokens <= (max_summed := _MAX_SUMMED_ROWS // sharers.num_ranks):
                 # Every rank has the tokens already, so only the results move, and ranks wait for each other once.
                 partial = self._run_own_experts(x, topk_idx, topk_weights)
-                return self._buffers.low_latency.sum_over_ranks(partial.to(x.dtype))
+                return self._buffers.low_latency.sum_over_ranks(partial.to(x.dtype), max_summed)
             if not self.shares_batch and self.max_inference_tokens is not None:
                 max_share = _max_share(num_tokens, self.max_inference_tokens, sharers.num_ranks)
                 route = functools.partial(self._route_small, max_share)
