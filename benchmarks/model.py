@@ -20,7 +20,7 @@ import deep_ep_py.nn
 
 OURS, ONE_THREAD, ALL_THREADS = "deep_ep_py", "one process", "one process, all cores"
 SUBJECTS = "rain tides ice wind fire magnets cells seeds roads clocks kites yeast radar sonar ink maps"
-TRAINING_SHAPE = 2, 256
+TRAINING_SHAPE = 2, 128
 
 
 class Contender:
@@ -32,23 +32,24 @@ class Contender:
 
     def configure(self, experts, uses_onednn):
         self.experts, self.uses_onednn = experts, uses_onednn
-        if self.model is not None:
-            self.model.set_experts_implementation(experts)
 
     def __call__(self, work, *args):
         if self.model is None:
             return None
+        if self.model.config._experts_implementation != self.experts:
+            self.model.set_experts_implementation(self.experts)
         torch.set_num_threads(self.num_threads)
         torch.backends.mkldnn.enabled = self.uses_onednn
         return work(self.model, *args)
 
 
-def in_memory(model):
-    """Copies the weights out of the file's mapping, which is slower to read."""
-    with torch.no_grad():
-        for parameter in model.parameters():
-            local = parameter.to_local() if isinstance(parameter, DTensor) else parameter
-            local.set_(local.clone())
+def in_memory(model, copies):
+    """Moves the weights out of the file's mapping, which is slower to read. Models with one `copies` share them."""
+    for name, parameter in model.named_parameters():
+        local = parameter._local_tensor if isinstance(parameter, DTensor) else parameter
+        if name not in copies:
+            copies[name] = local.detach().clone()
+        local.data = copies[name]
     return model
 
 
@@ -56,16 +57,16 @@ def load_contenders(name, ranks):
     os.environ.setdefault("LOCAL_RANK", str(ranks.device.index or 0))
     deep_ep_py.nn.register_with_transformers(OURS)
     load = functools.partial(transformers.AutoModelForCausalLM.from_pretrained, name, dtype=torch.bfloat16)
-    contenders = {}
+    contenders, shards = {}, {}
     for exchange in (OURS, "all_to_all", "all_reduce"):
         config = transformers.distributed.DistributedConfig(
             tp_size=ranks.size, tp_plan={}, ep_size=ranks.size, ep_implementation=exchange
         )
-        contenders[exchange] = Contender(in_memory(load(distributed_config=config)), torch.get_num_threads())
-    whole = in_memory(load().to(ranks.device)) if ranks.rank == 0 else None
+        contenders[exchange] = Contender(in_memory(load(distributed_config=config), shards), torch.get_num_threads())
+    whole = in_memory(load().to(ranks.device), {}) if ranks.rank == 0 else None
     contenders[ONE_THREAD] = Contender(whole, 1)
     if ranks.device.type == "cpu":
-        contenders[ALL_THREADS] = Contender(copy.deepcopy(whole), len(os.sched_getaffinity(0)))
+        contenders[ALL_THREADS] = Contender(whole, len(os.sched_getaffinity(0)))
     return contenders
 
 
@@ -85,7 +86,13 @@ class Decoding:
 
 
 def generate(model, prompts, num_tokens):
-    return model.generate(prompts, min_new_tokens=num_tokens, max_new_tokens=num_tokens, do_sample=False)
+    return model.generate(
+        prompts,
+        attention_mask=torch.ones_like(prompts),
+        min_new_tokens=num_tokens,
+        max_new_tokens=num_tokens,
+        do_sample=False,
+    )
 
 
 def pick_settings(contender, work, choices):
