@@ -91,6 +91,7 @@ def main():
     text = tokenizer.decode(new_tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     reports = [None] * num_ranks
     dist.all_gather_object(reports, (len(new_tokens), text, *errors))
+    dist.barrier()  # gloo's threads abort the process if they still hold a tensor when Python exits
     dist.destroy_process_group()
     if rank == 0:
         for number, (steps, text, error, rounding) in enumerate(reports):

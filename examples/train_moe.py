@@ -74,6 +74,7 @@ def main():
             print(f"step {step:3}: loss {loss:.5f} on {dist.get_world_size()} ranks, {expected:.5f} in one process")
         if not math.isclose(loss, expected, rel_tol=TOLERANCE):
             sys.exit(f"At step {step} the loss is {loss}, but in one process it is {expected}.")
+    dist.barrier()  # gloo's threads abort the process if they still hold a tensor when Python exits
     dist.destroy_process_group()
 
 
