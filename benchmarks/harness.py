@@ -27,6 +27,13 @@ def parser(description):
     return result
 
 
+def _start_gloo(**keywords):
+    """gloo's threads inherit the batch policy. Where cores are short, that stops them spinning on each other's locks."""
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    dist.init_process_group("gloo", **keywords)
+    os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
 class Ranks:
     """Joins the ranks that torchrun started. Without torchrun, it starts the script again under mpiexec."""
 
@@ -34,7 +41,7 @@ class Ranks:
         self.args, self.comm = args, None
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         if "RANK" in os.environ:
-            dist.init_process_group("gloo")
+            _start_gloo()
         else:
             self._join_mpi(args.ranks or (torch.cuda.device_count() if args.device == "cuda" else 2))
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
@@ -60,7 +67,7 @@ class Ranks:
         self.comm = MPI.COMM_WORLD
         self._folder = tempfile.TemporaryDirectory()
         store = f"file://{self.comm.bcast(self._folder.name)}/store"
-        dist.init_process_group("gloo", init_method=store, rank=self.comm.rank, world_size=self.comm.size)
+        _start_gloo(init_method=store, rank=self.comm.rank, world_size=self.comm.size)
 
     def time(self, contenders, turns=3):
         """Times each `contender(call_index)` in several turns. A call's time is that of its slowest rank."""

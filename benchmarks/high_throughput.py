@@ -82,7 +82,8 @@ def main():
         for count in args.tokens:
             results[f"{name}, T={count}"] = ranks.time(contenders(ranks, transports, workloads.SHAPES[name], count))
         if usual := results.get(f"{name}, T=4096"):
-            for peer, least in (("torch + MPI", 4), ("memory copy", 0.6)):
+            on_one_host = ("torch + MPI", 4), ("memory copy", 0.6)
+            for peer, least in on_one_host if ranks.comm or ranks.device.type == "cuda" else [("torch + gloo", 2)]:
                 if peer in usual:
                     targets.append((f"{name}, T=4096, times {peer}", harness.speedup(usual, peer, "Buffer"), least))
             if large := results.get(f"{name}, T=40960"):

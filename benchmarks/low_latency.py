@@ -109,6 +109,8 @@ def main():
     for (name, count), (shape, routings) in inputs.items():
         label = f"{name}, T={count}"
         timings = results[label] = measure(ranks, transports, shape, routings)
+        if "torch + gloo" in timings and not ranks.comm:
+            targets.append((f"{label}, times torch + gloo", harness.speedup(timings, "torch + gloo"), 2))
         if "torch + MPI" in timings:
             targets.append(
                 (f"{label}, times torch + MPI", harness.speedup(timings, "torch + MPI"), 8 if count == 128 else 5)

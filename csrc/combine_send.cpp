@@ -16,7 +16,8 @@ bool CombineStep::send(int ticket, Word round, const CombineArgs& args) {
     if (!plan_message(peer, sequence, round, args)) return peers_.fail(kCorrupt, peer);
   }
   write_messages(args);
-  lane_.post(sequence, ticket, counts_.data(), {sequence_of_route(args.sent), args.round_tokens, format_.fingerprint});
+  lane_.post(sequence, ticket, counts_.data(), extents_.data(),
+             {sequence_of_route(args.sent), args.round_tokens, format_.fingerprint});
   return true;
 }
 
@@ -48,6 +49,7 @@ bool CombineStep::plan_message(int peer, Word sequence, Word round, const Combin
   const Word begin = find_entry(peer, round * args.round_tokens, args);
   const Word count = counts_[peer] = find_entry(peer, (round + 1) * args.round_tokens, args) - begin;
   if (count < 0 || count > args.round_tokens) return false;
+  const size_t first_sum = sums_.outs.size();
   for (Word i = 0; i < count; ++i) {
     char* record = lane_.part(peer, rank_, sequence) + i * format_.record_bytes;
     if (!skips_slot(peer, args) && !plan_entry(begin + i, lane_.slot(peer, sequence), record, args)) return false;
@@ -61,6 +63,11 @@ bool CombineStep::plan_message(int peer, Word sequence, Word round, const Combin
         weights[k] = row_of(rows[k], args) ? args.row_weights[rows[k] < 0 ? flip_repeat(rows[k]) : rows[k]] : 0;
       }
     }
+  }
+  extents_[peer] = {lane_.part_offset(rank_), count * format_.record_bytes};
+  if (format_.by_pick && first_sum < sums_.outs.size()) {
+    const auto [low, high] = std::minmax_element(sums_.outs.begin() + first_sum, sums_.outs.end());
+    extents_[peer] = {*low - lane_.slot(peer, sequence), *high - *low + format_.record_bytes};
   }
   return true;
 }

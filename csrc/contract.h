@@ -40,9 +40,15 @@ struct Terms {
   Fingerprint fingerprint;
 };
 
+// A message's place in its slot. Only a link that has to carry it reads this.
+struct Extent {
+  Word offset, num_bytes;
+};
+
 struct Line {
   Word sequence, count;
   Terms terms;
+  Extent extent;
 };
 
 struct Counters {

@@ -12,8 +12,11 @@ bool DispatchStep::send(int ticket, Word round, const DispatchArgs& args) {
   const Word end = std::min(begin + args.round_tokens, args.num_tokens);
   write_record_heads(sequence, begin, end, args);
   write_payloads(begin, end, args);
+  for (int peer = 0; peer < num_ranks_; ++peer) {
+    extents_[peer] = {lane_.part_offset(rank_), format_.header_bytes + counts_[peer] * format_.record_bytes};
+  }
   const Word origin = args.origin ? sequence_of_route(args.origin) : 0;
-  lane_.post(sequence, ticket, counts_.data(), {origin, args.round_tokens, format_.fingerprint});
+  lane_.post(sequence, ticket, counts_.data(), extents_.data(), {origin, args.round_tokens, format_.fingerprint});
   return true;
 }
 

@@ -73,6 +73,17 @@ PYBIND11_MODULE(_native, module) {
     for (const auto& set : runnable_rows()) names.push_back(set.first);
     return names;
   });
+  // Stores (offset, value) pairs for a thread that has received them, and wakes the rank.
+  module.def(
+      "release",
+      [](uintptr_t base, const std::vector<std::pair<Word, Word>>& stores, uintptr_t sleeper) {
+        for (const auto& [offset, value] : stores) {
+          __atomic_store_n(reinterpret_cast<Word*>(base + offset), value, __ATOMIC_RELEASE);
+        }
+        __atomic_thread_fence(__ATOMIC_SEQ_CST);
+        wake(reinterpret_cast<int32_t*>(sleeper));
+      },
+      py::call_guard<py::gil_scoped_release>());
   py::class_<Peers>(module, "Peers")
       .def(py::init([](int rank, const std::vector<uintptr_t>& bases, const std::vector<uintptr_t>& sleepers,
                        uintptr_t report, Word control_offset, Word busy_ns) {

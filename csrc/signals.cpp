@@ -29,6 +29,12 @@ void relax() {
 
 }  // namespace
 
+void wake(int32_t* sleeper) {
+  if (__atomic_load_n(sleeper, __ATOMIC_RELAXED) && __atomic_exchange_n(sleeper, 0, __ATOMIC_RELAXED)) {
+    syscall(SYS_futex, sleeper, FUTEX_WAKE, 1, nullptr, nullptr, 0);
+  }
+}
+
 Peers::Peers(int rank, std::vector<char*> bases, std::vector<int32_t*> sleepers, Word* report, Word control_offset,
              Word busy_ns)
     : rank_(rank),
@@ -42,11 +48,7 @@ void Peers::release(Word offset, Word value) const {
   for (char* base : bases_) __atomic_store_n(reinterpret_cast<Word*>(base + offset), value, __ATOMIC_RELEASE);
   // Pairs with the fence in acquire(): either the sleeper sees the word, or this rank sees the sleeper.
   __atomic_thread_fence(__ATOMIC_SEQ_CST);
-  for (int32_t* sleeper : sleepers_) {
-    if (__atomic_load_n(sleeper, __ATOMIC_RELAXED) && __atomic_exchange_n(sleeper, 0, __ATOMIC_RELAXED)) {
-      syscall(SYS_futex, sleeper, FUTEX_WAKE, 1, nullptr, nullptr, 0);
-    }
-  }
+  for (int32_t* sleeper : sleepers_) wake(sleeper);
 }
 
 bool Peers::acquire(Word offset, Word value, Word* wait_stats) const {
@@ -98,16 +100,17 @@ int Peers::meet(int phases) const {
   Word& meetings = *reinterpret_cast<Word*>(base(rank_) + control_offset_);
   const Word lines = control_offset_ + kLineBytes;
   if (phases & kSend) release(lines + rank_ * kLineBytes, ++meetings);
-  return acquire(lines, meetings) ? 0 : kReceive;
+  return !(phases & kReceive) || acquire(lines, meetings) ? 0 : kReceive;
 }
 
 bool Lane::await_credit(Word sequence) const { return peers_.acquire(credits_offset(sequence), sequence - 2); }
 
-void Lane::post(Word sequence, int ticket, const int32_t* counts, const Terms& terms) const {
+void Lane::post(Word sequence, int ticket, const int32_t* counts, const Extent* extents, const Terms& terms) const {
   for (int peer = 0; peer < peers_.size(); ++peer) {
     Line& theirs = line(peer, peers_.rank(), sequence);
     theirs.count = counts[peer];
     theirs.terms = terms;
+    theirs.extent = extents[peer];
   }
   counters().sent = counters().tickets[ticket] = sequence;
   peers_.release(lines_offset(sequence) + peers_.rank() * kLineBytes, sequence);

@@ -7,6 +7,9 @@
 
 namespace deep_ep {
 
+// Wakes the rank that sleeps on a futex word, if it does. A full fence must follow the stores that it waits for.
+void wake(int32_t* sleeper);
+
 // The ranks of one buffer, as this process maps them.
 class Peers {
  public:
@@ -28,7 +31,7 @@ class Peers {
   // Writes a report. Returns false, for the caller to pass on.
   bool fail(Fault fault, Word a = 0, Word b = 0, Word c = 0) const;
 
-  // A barrier. Returns the phases that are left.
+  // A barrier. Returns the phases that are left, of those asked for.
   int meet(int phases) const;
 
  private:
@@ -51,12 +54,13 @@ class Lane {
     return head(owner) + layout_.head_bytes + (sequence & 1) * layout_.slot_bytes;
   }
   char* part(int owner, int sender, Word sequence) const { return slot(owner, sequence) + sender * layout_.part_bytes; }
+  Word part_offset(int sender) const { return sender * layout_.part_bytes; }
   Word count(int sender, Word sequence) const { return line(peers_.rank(), sender, sequence).count; }
 
   // Whether every rank has read the call that last used this call's slot.
   bool await_credit(Word sequence) const;
-  // Tells each rank r that its message, of `counts[r]` records, is complete.
-  void post(Word sequence, int ticket, const int32_t* counts, const Terms& terms) const;
+  // Tells each rank r that its message, of `counts[r]` records in `extents[r]`, is complete.
+  void post(Word sequence, int ticket, const int32_t* counts, const Extent* extents, const Terms& terms) const;
   // Whether every rank has posted this call, on the same terms.
   bool await_messages(Word sequence, Word* wait_stats) const;
   void give_credit(Word sequence) const;

@@ -78,10 +78,11 @@ inline Word sequence_of_route(const int32_t* sent) {
 class Step : protected Router {
  protected:
   Step(const Peers& peers, const LaneLayout& layout, const RowKernels& rows, const RouteFormat& route)
-      : Router(peers, route), lane_(peers, layout), rows_(rows) {}
+      : Router(peers, route), lane_(peers, layout), rows_(rows), extents_(num_ranks_) {}
 
   const Lane lane_;
   const RowKernels& rows_;
+  std::vector<Extent> extents_;
 };
 
 }  // namespace deep_ep

@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 
 def instruction_sets() -> list[str]: ...
+def release(base: int, stores: Sequence[tuple[int, int]], sleeper: int) -> None: ...
 
 class Peers:
     def __init__(

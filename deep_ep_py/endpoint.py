@@ -16,12 +16,18 @@ class Endpoint:
         self.device = session.torch_device
 
     def destroy(self) -> None:
-        """Frees the buffer, and waits for no other rank. It also happens when the last reference goes."""
+        """Frees the buffer, and waits for no other rank's call. It also happens when the last reference goes."""
         self._session.destroy()
 
     def synchronize(self) -> None:
         """Waits for the calls queued on a GPU, and raises what they reported. CPU calls have raised already."""
         self._session.synchronize()
+
+    def stats(self) -> dict[str, list]:
+        """For each rank: "links" has what carries data to it, and "network_bytes" what the torch link has sent."""
+        link = self._session.link
+        sent = {} if link.relay is None else link.relay.bytes_sent()
+        return {"links": list(link.names), "network_bytes": [sent.get(rank, 0) for rank in range(len(link.names))]}
 
     def get_comm_stream(self) -> torch.Stream:
         """The stream on which asynchronous calls run."""

@@ -73,6 +73,8 @@ class Line(IntEnum):
     ORIGIN = 2  # the sequence number of the dispatch whose handle this call uses, or 0
     ROUND_TOKENS = 3
     FINGERPRINT = 4  # the first word of a `Fingerprint`
+    MESSAGE_OFFSET = 13  # in the slot
+    MESSAGE_BYTES = 14
 
 
 class Counter(IntEnum):
@@ -92,18 +94,25 @@ class Control(IntEnum):
     RESETS = 3
 
 
-class Staged(IntEnum):
-    """Byte offsets in one slot of the staging for a peer that is not mapped. It starts with that peer's line."""
+class Frame(IntEnum):
+    """The int64 words that start a frame of the torch link. A small message, or a status page, follows them."""
 
-    EXTENT = LINE_BYTES  # two int64 words: the message's offset in the peer's slot, and its size
-    MESSAGE = 2 * LINE_BYTES
+    KIND = 0
+    NUM_RECEIVED = 1  # frames, from the other side
+    SIGNALS = 2  # the words of `BufferLayout.signal_offsets`
+    LANE = 7
+    LINE = 8
+
+
+FRAME_HEAD_BYTES = 2 * LINE_BYTES
+FRAME_BYTES = 256 << 10
 
 
 class Status(IntEnum):
     """The int64 words of a status page. The text of the rank's error follows them."""
 
     SLEEPER = 0  # a futex, on a line of its own, as every send reads it
-    HAS_LEFT = 16
+    HAS_ENDED = 16  # 1 if it has left, 2 if its connection broke
     ERROR_KIND = 17
     CULPRIT = 18
     RESETS = 19  # as of the error
@@ -150,6 +159,13 @@ class LaneLayout:
     def slot_bytes(self) -> int:
         return self.num_ranks * self.part_bytes
 
+    def line_offset(self, sequence: int, sender: int) -> int:
+        """From the buffer's base, as is `slot_offset`."""
+        return self.offset + (sequence % 2 * self.num_ranks + sender) * LINE_BYTES
+
+    def slot_offset(self, sequence: int) -> int:
+        return self.offset + self.head_bytes + sequence % 2 * self.slot_bytes
+
 
 def _control_bytes(num_ranks: int) -> int:
     return align((1 + num_ranks) * LINE_BYTES, PAGE_BYTES)
@@ -162,18 +178,31 @@ class BufferLayout:
         self.num_ranks = num_ranks
         self.low_latency = self._lane(0, low_latency_bytes)
         self.high_throughput = self._lane(self.low_latency.num_bytes, high_throughput_bytes)
+        self.lanes = self.low_latency, self.high_throughput
         self.control_offset = self.high_throughput.offset + self.high_throughput.num_bytes
         self.num_bytes = self.control_offset + _control_bytes(num_ranks)
 
         # A message fills a part at most, except in a combine by pick, where one rank may return every pick.
         most_parts = min(num_ranks, DEFAULT_TOPK + 1)
-        self._staged_low_latency = Staged.MESSAGE + most_parts * self.low_latency.part_bytes
-        self._staged_high_throughput = Staged.MESSAGE + self.high_throughput.part_bytes
+        self._staged_low_latency = LINE_BYTES + most_parts * self.low_latency.part_bytes
+        self._staged_high_throughput = LINE_BYTES + self.high_throughput.part_bytes
         self.staging_bytes = 2 * (self._staged_low_latency + self._staged_high_throughput)
         """What a rank needs beside its buffer, for each peer that it does not map."""
 
+    def signal_offsets(self, sender: int) -> list[int]:
+        """The words that `sender` stores beside its lines: each lane's two credits, then its barrier word.
+
+        A lane without slots has no lines either, so its credits go to spare words of the barrier line.
+        """
+        barrier = self.control_offset + (1 + sender) * LINE_BYTES
+        lines = (
+            lane.offset + lane.credits_offset + sender * LINE_BYTES if lane.slot_bytes else barrier + 8
+            for lane in self.lanes
+        )
+        return [*(line + 8 * slot for line in lines for slot in range(2)), barrier]
+
     def staging_of(self, lane: LaneLayout) -> tuple[int, int]:
-        """Where a lane's two slots start in one peer's staging, and the size of each."""
+        """Where a lane's two slots start in one peer's staging, and the size of each: a line, then a message."""
         if lane is self.low_latency:
             return 0, self._staged_low_latency
         return 2 * self._staged_low_latency, self._staged_high_throughput

@@ -11,7 +11,7 @@ _FILE_VARIABLE = "DEEP_EP_OPTIONS_FILE"
 _MAX_TIMEOUT_SECS = 10**7
 _CHOICES = {
     "kernels": ("auto", "native", "triton"),
-    "link": ("auto", "nvshmem"),
+    "link": ("auto", "torch", "nvshmem"),
     "instruction_set": ("auto", "avx512", "avx2", "baseline"),
 }
 
@@ -25,7 +25,7 @@ class Options:
     kernels: str = "auto"
     """`native` (C++) or `triton`. `auto` takes the first for CPU tensors and the second for CUDA tensors."""
     link: str = "auto"
-    """`auto` maps the peers on this host and reaches the others as it can. `nvshmem` uses NVSHMEM for all."""
+    """`auto` maps the peers on this host and reaches the others as it can. The other values force one link for all."""
     instruction_set: str = "auto"
     """Which build of the native kernels runs. `auto` takes the widest that the processor has."""
 

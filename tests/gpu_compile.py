@@ -49,7 +49,8 @@ def variants(num_ranks=8, hidden=7168, num_topk=8, num_experts=256, dtype=torch.
         "from packed": CombineFormat.of(packed, dtype, hidden, has_weights=True),
     }
     found = {
-        "meet": (steps.meet, (), spec.Spec(**common)),
+        "arrive": (steps.arrive, (), spec.Spec(**common)),
+        "await_arrivals": (steps.await_arrivals, (), spec.Spec(**common)),
         "count_routing": (steps.count_routing, (CountArgs,), spec.Spec(**common, **spec.route_fields(by_rank))),
     }
     for name, message in messages.items():

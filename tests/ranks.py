@@ -1,5 +1,6 @@
 """Runs a test's body in several real processes."""
 
+import atexit
 import functools
 import importlib
 import inspect
@@ -24,6 +25,7 @@ _context.set_forkserver_preload(["torch", "pytest", "deep_ep_py", "tests.ranks"]
 BACKENDS = {
     "native": {"DEEP_EP_KERNELS": "native"},
     "triton": {"DEEP_EP_KERNELS": "triton", "TRITON_INTERPRET": "1"},
+    "network": {"DEEP_EP_KERNELS": "native", "DEEP_EP_LINK": "torch"},
     "cuda": {"DEEP_EP_KERNELS": "triton"},
 }
 
@@ -37,6 +39,11 @@ class World:
     @property
     def device(self):
         return torch.device("cuda", torch.cuda.current_device()) if self.backend == "cuda" else torch.device("cpu")
+
+    @property
+    def is_fast(self):
+        """Whether there is time for many cases. The others are interpreted, or compiled for each shape."""
+        return self.backend in ("native", "network")
 
     def put(self, *tensors):
         moved = tuple(tensor.to(self.device) for tensor in tensors)
@@ -111,6 +118,7 @@ def _main(module, name, world, folder, arguments):
         inspect.unwrap(getattr(importlib.import_module(module), name))(world, **arguments)
         if world.backend == "cuda":
             torch.cuda.synchronize()
+        atexit._run_exitfuncs()  # as at a program's end, which delivers its last messages
     except BaseException:
         with open(f"{folder}/rank {world.rank}", "w") as file:
             traceback.print_exc(file=file)

@@ -146,7 +146,7 @@ def test_constructor_arguments(world):
             ({"device": "meta"}, ValueError, "CPU or a CUDA device"),
             ({"timeout": float("inf")}, ValueError, "timeout_secs is inf"),
             ({"link": "smoke"}, ValueError, "link is 'smoke'"),
-            ({"link": "nvshmem"}, ValueError, "carries CUDA tensors"),
+            ({"link": "nvshmem"}, ValueError, "does not carry tensors on cpu"),
             ({"enable_shrink": True}, ValueError, "not supported"),
         ],
     )

@@ -46,9 +46,9 @@ def _check_handle(handle, expected, do_expand, do_cpu_sync):
 
 
 def _random_cases(world):
-    for seed in range(40 if world.backend == "native" else 10 // world.size):
+    for seed in range(40 if world.is_fast else 10 // world.size):
         choose = random.Random(seed)
-        case = Case.random(100 * world.size + seed, 60 if world.backend == "native" else 14)
+        case = Case.random(100 * world.size + seed, 60 if world.is_fast else 14)
         options = {"do_cpu_sync": seed % 2 == 0, "async_with_compute_stream": choose.random() < 0.5}
         yield Expected(world, case, choose.choice([1, 4, 16])), options
 
@@ -130,7 +130,8 @@ def test_ranks_may_differ_in_their_token_limit(world):
     buffer = ElasticBuffer(dist.group.WORLD, num_max_tokens_per_rank=case.max_tokens, hidden=256, device=world.device)
     assert buffer.num_bytes == ElasticBuffer.get_buffer_size_hint(dist.group.WORLD, 10**6, 256)
     assert buffer.num_max_tokens_per_rank == 9
-    assert buffer.get_physical_domain_size() == buffer.get_logical_domain_size() == (1, 2)
+    assert buffer.get_physical_domain_size() == ((2, 1) if world.backend == "network" else (1, 2))
+    assert buffer.get_logical_domain_size() == (1, 2)
     expected = Expected(world, case)
     recv_x, recv_ids, recv_weights, handle = _dispatch(world, buffer, expected, previous_event=buffer.capture())
     expected.check_by_rank(recv_x, recv_ids, recv_weights)

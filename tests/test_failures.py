@@ -41,7 +41,7 @@ def test_a_killed_rank_is_named_and_nothing_is_left(world):
         time.sleep(0.3)
         os.kill(os.getpid(), signal.SIGKILL)
     start = time.monotonic()
-    with pytest.raises(RankLostError, match=r"low_latency_dispatch: rank 1 \(pid \d+\) died") as caught:
+    with pytest.raises(RankLostError, match=r"low_latency_dispatch: rank 1 (\(pid \d+\) )?died") as caught:
         _dispatch(world, buffer)
     assert caught.value.rank == 1
     assert time.monotonic() - start < 10, "the death was noticed, not the deadline of 100 s"
@@ -52,7 +52,7 @@ def test_a_killed_rank_is_named_and_nothing_is_left(world):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@on_ranks(3, backends=["native"], killed=[2])
+@on_ranks(3, backends=["native", "network"], killed=[2])
 def test_a_kill_at_a_random_point(world, seed):
     buffer = world.buffer()
     if world.rank == 2:
@@ -69,14 +69,14 @@ def test_a_dropped_buffer_is_freed_and_its_peers_are_told(world):
     buffer = world.buffer()
     handle = low_latency_trip(world, buffer).handle
     if world.rank == 0:
-        with pytest.raises(RankLostError, match=r"rank 1 .* destroyed its buffer"):
+        with pytest.raises(RankLostError, match=r"rank 1 has destroyed its buffer"):
             _dispatch(world, buffer)
     del buffer
     dist.barrier()
     assert handle[2] == 6 and (world.backend == "cuda" or not _leftovers())
 
 
-@on_ranks(3, backends=["native"])
+@on_ranks(3, backends=["native", "network"])
 def test_a_frozen_rank_is_named_even_by_ranks_that_wait_for_another(world):
     pids = [None] * 3
     dist.all_gather_object(pids, os.getpid())
@@ -97,7 +97,7 @@ def test_a_frozen_rank_is_named_even_by_ranks_that_wait_for_another(world):
     low_latency_trip(world, buffer)
 
 
-@on_ranks(2, backends=["native"])
+@on_ranks(2, backends=["native", "network"])
 def test_time_spent_suspended_does_not_count_against_a_peer(world):
     pids = [None] * 2
     dist.all_gather_object(pids, os.getpid())
@@ -120,7 +120,7 @@ def test_a_deadline(world):
     dist.barrier()
 
 
-@on_ranks(2, backends=["native"])
+@on_ranks(2, backends=["native", "network"])
 def test_ctrl_c_ends_a_wait_and_peers_are_told(world):
     buffer = world.buffer()
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -171,7 +171,7 @@ def test_a_hook_that_a_reset_dropped_says_so(world):
         early.hook()
 
 
-@on_ranks(2, backends=["native"])
+@on_ranks(2, backends=["native", "network"])
 def test_building_fails_on_all_ranks_or_none(world):
     with pytest.raises(MismatchError, match=r"num_rdma_bytes: .*(1048576.*2097152|2097152.*1048576)"):
         world.buffer((1 + world.rank) << 20)
@@ -189,7 +189,7 @@ def test_garbage_from_a_peer_is_never_used_as_an_offset(world):
     buffer = world.buffer(1 << 16)
     slots = buffer.get_local_buffer_tensor(torch.int32, use_rdma_buffer=True)[1024:]
     num_errors = 0
-    for seed in range(40 if world.backend == "native" else 6):
+    for seed in range(40 if world.is_fast else 6):
         generator = torch.Generator().manual_seed(seed)
         trip = LowLatencyTrip(world, buffer, Case(hidden=8), return_recv_hook=True)
         buffer.synchronize()

@@ -22,7 +22,7 @@ def _memory_instructions(ptx):
 def _check_signals(ptx):
     instructions = _memory_instructions(ptx)
     releases = [index for index, name in enumerate(instructions) if name.startswith("st.release.sys")]
-    assert releases and any(name.startswith("ld.acquire.sys") for name in instructions)
+    assert releases
     for index in releases:
         earlier = next(name for name in reversed(instructions[:index]) if name.startswith(("bar", "st.global")))
         assert earlier.startswith("bar"), "a store of one warp could be overtaken by the signal"
@@ -41,6 +41,7 @@ def test_every_kernel(name, capability):
     assert not any(compiled.src.attrs.values())
     if name != "count_routing":
         _check_signals(ptx)
+        assert ("ld.acquire.sys" in ptx) == (name != "arrive")
     if "_send" in name or "_receive" in name:
         assert "ld.global.v4.b32" in ptx and "st.global.v4.b32" in ptx
         assert "logfmt" in name or not re.search(r"(ld|st)\.global\.b16", ptx)

@@ -42,9 +42,9 @@ def payloads(rank, num_tokens):
 @on_ranks(1, 2, 3, 6)
 def test_random_calls_in_rounds(world):
     buffer = world.buffer(0, SMALL_BYTES)
-    for seed in range(40 if world.backend == "native" else 12 // world.size):
+    for seed in range(40 if world.is_fast else 12 // world.size):
         choose = random.Random(seed)
-        case = Case.random(100 * world.size + seed, 60 if world.backend == "native" else 14)
+        case = Case.random(100 * world.size + seed, 60 if world.is_fast else 14)
         high_throughput_trip(
             world,
             buffer,
@@ -107,7 +107,7 @@ def test_biases(world):
 
 @on_ranks(2)
 def test_spare_rows_are_never_stale(world):
-    buffer, large = world.buffer(), 4000 if world.backend == "native" else 8
+    buffer, large = world.buffer(), 4000 if world.is_fast else 8
     for tokens in (large, 1, 0):
         high_throughput_trip(world, buffer, Case(tokens=(tokens,), hidden=16), num_worst_tokens=2 * large)
 

@@ -19,7 +19,7 @@ CASTS = [{"use_fp8": False}, {}, {"round_scale": True}, {"round_scale": True, "u
 @on_ranks(1, 2, 3, 6)
 def test_random_calls(world):
     buffer = world.buffer()
-    for seed in range(60 if world.backend == "native" else 12 // world.size):
+    for seed in range(60 if world.is_fast else 12 // world.size):
         choose = random.Random(seed)
         flags = {name: choose.random() < 0.3 for name in ("use_logfmt", "sums_early", "return_recv_hook")}
         low_latency_trip(world, buffer, Case.random(100 * world.size + seed), **choose.choice(CASTS), **flags)

@@ -61,9 +61,7 @@ def test_memory_is_flat_over_100000_calls(world):
 @on_ranks(2)
 def test_results_that_are_held_are_never_overwritten(world):
     buffer = world.buffer()
-    trips = [
-        low_latency_trip(world, buffer, Case(seed=seed)) for seed in range(150 if world.backend == "native" else 3)
-    ]
+    trips = [low_latency_trip(world, buffer, Case(seed=seed)) for seed in range(150 if world.is_fast else 3)]
     for trip in trips:
         trip.check_dispatch().check_combine()
 

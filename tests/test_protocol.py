@@ -14,7 +14,7 @@ from tests.cases import Case, LowLatencyTrip, high_throughput_trip, low_latency_
 from tests.ranks import World, on_ranks
 
 
-@on_ranks(3)
+@on_ranks(3, backends=["native", "triton", "cuda"])
 def test_the_head_stays_put_while_shapes_change_in_flight(world):
     buffer = world.buffer()
     memory = buffer.get_local_buffer_tensor(torch.int64, use_rdma_buffer=True)
@@ -38,7 +38,7 @@ def test_the_head_stays_put_while_shapes_change_in_flight(world):
 @on_ranks(3)
 def test_hooks_run_in_any_order_twice_or_never(world):
     buffer, shared, own = world.buffer(), random.Random(0), random.Random(world.rank)
-    for batch in range(20 if world.backend == "native" else 1):
+    for batch in range(20 if world.is_fast else 1):
         trips = []
         for index in range(shared.randint(3, 5)):
             trips.append(LowLatencyTrip(world, buffer, Case.random(10 * batch + index, 4), return_recv_hook=True))

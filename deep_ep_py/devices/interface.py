@@ -41,7 +41,7 @@ class Device(Protocol):
     device: torch.device
     num_sms: int
     round_bytes: int
-    """The most that a high-throughput round should put in a slot."""
+    """The bytes of a slot that stay in the cache between a send and its receive."""
 
     def take(self, block: Block) -> tuple[torch.UntypedStorage, list[torch.Tensor]]:
         """Uninitialised memory that nobody else holds, and the block's views of it."""

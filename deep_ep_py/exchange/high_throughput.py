@@ -77,12 +77,13 @@ class DispatchMode(NamedTuple):
 
 
 class HighThroughput:
-    def __init__(self, rank: int, lane: Lane, kernels: Kernels, device: Device) -> None:
+    def __init__(self, rank: int, lane: Lane, kernels: Kernels, device: Device, round_bytes: int) -> None:
+        """`round_bytes` is the most that a round should put in a slot."""
         self._rank, self._num_ranks = rank, lane.layout.num_ranks
         self._lane, self._device, self._is_synchronous = lane, device, kernels.is_synchronous
         cached = functools.lru_cache(maxsize=64)
-        self._dispatch_step = cached(functools.partial(_dispatch_step, kernels, lane.layout, device.round_bytes))
-        self._combine_step = cached(functools.partial(_combine_step, kernels, lane.layout, device.round_bytes))
+        self._dispatch_step = cached(functools.partial(_dispatch_step, kernels, lane.layout, round_bytes))
+        self._combine_step = cached(functools.partial(_combine_step, kernels, lane.layout, round_bytes))
         self._route_format = cached(functools.partial(RouteFormat.of, rank, self._num_ranks))
 
     def dispatch(

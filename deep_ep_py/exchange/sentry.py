@@ -17,7 +17,7 @@ class Sentry:
 
     def _watch(self, presence: Presence, gone_words: memoryview) -> None:
         while not self._stopped.wait(_PERIOD_SECS):
-            for rank in presence.pids:
+            for rank in range(len(gone_words)):
                 gone_words[rank] = presence.resets_to_return(rank)
 
     def stop(self) -> None:

@@ -58,29 +58,37 @@ class Session:
             num_rdma_bytes=low_latency_bytes, num_nvl_bytes=high_throughput_bytes, device=place.type, link=options.link
         )
         self.layout = layout = BufferLayout(self.num_ranks, low_latency_bytes, high_throughput_bytes)
-        presence = Presence(bootstrap)
+        presence = Presence(bootstrap, is_alone=options.link == "torch")
         self.local_ranks = list(presence.pids)
         link = links.connect(bootstrap, presence, place, layout, options.link)
         self.device = open_device(place, presence.num_cores)
         report = self.device.host_words(Report.MISSING + 2 * self.num_ranks)
         site = Site(self.rank, layout, link, presence.sleeper_addresses(), report, presence.num_cores > 0)
-        self._kernels = bootstrap.together(lambda: open_kernels(site, place, options))
+        try:
+            self._kernels = bootstrap.together(lambda: open_kernels(site, place, options))
+        except BaseException:
+            link.close()
+            presence.leave()
+            link.free()
+            raise
         self._watch = Watch(presence, report, link.memory, options.timeout_secs)
         if not self._kernels.is_synchronous:
             self._watch.post_sentry()
 
-        self._lanes = [Lane(lane, self._watch, self.device) for lane in (layout.low_latency, layout.high_throughput)]
+        self._lanes = [Lane(lane, self._watch, self.device) for lane in layout.lanes]
         self.low_latency = LowLatency(self.rank, self._lanes[0], self._kernels, self.device)
         # With no bytes of their own, high-throughput calls take turns on the other lane.
-        self.high_throughput = HighThroughput(
-            self.rank, self._lanes[bool(high_throughput_bytes)], self._kernels, self.device
-        )
+        lane = self._lanes[bool(high_throughput_bytes)]
+        # A round over a relay costs trips across the network, which outweigh what the cache would save.
+        round_bytes = self.device.round_bytes if link.relay is None else lane.layout.slot_bytes
+        self.high_throughput = HighThroughput(self.rank, lane, self._kernels, self.device, round_bytes)
         self.routing = RoutingCounter(self.rank, self.num_ranks, self._kernels, self.device, self._watch)
         self._links = [link]  # emptied at the end, when nothing here may hold the buffer any longer
         self._lock = threading.RLock()
         self._failure: tuple[type[ExchangeError], str, int | None] | None = None
         self._leave = weakref.finalize(self, _leave, os.getpid(), self._watch, self.device, self._links)
-        self._leave.atexit = False  # peers see the process end
+        # Peers see the process end, but a relay may still hold messages for them.
+        self._leave.atexit = link.relay is not None
 
     def run(
         self,
@@ -115,9 +123,13 @@ class Session:
         self.run(call, self._lanes[0].receive, (receipt,))
 
     def memory_of(self, lane: LaneLayout) -> torch.Tensor:
+        return self.link.memory[lane.offset :][: lane.num_bytes]
+
+    @property
+    def link(self) -> Link:
         if not self._links:
             raise ExchangeError("The buffer has been destroyed.")
-        return self._links[0].memory[lane.offset :][: lane.num_bytes]
+        return self._links[0]
 
     def synchronize(self) -> None:
         self.run("synchronize", self._lanes[0].await_device)
@@ -146,7 +158,7 @@ class Session:
                 raise
 
     def destroy(self) -> None:
-        """Waits for no other rank. Tensors that callers hold stay valid."""
+        """Waits for no other rank's call. Tensors that callers hold stay valid."""
         with self._lock:
             self._failure = ExchangeError, "the buffer has been destroyed.", None
             self._leave()
@@ -163,6 +175,8 @@ class Session:
         self.meet()  # every rank has stopped writing to the lines
         for lane in self._lanes:
             self.memory_of(lane.layout)[: lane.layout.head_bytes].zero_()
+        if (relay := self.link.relay) is not None:
+            relay.clean()
         self.meet()  # every rank has zeroed its own
         self._watch.num_sends = 0
 
@@ -179,7 +193,7 @@ class Session:
         self._failure = None
 
     def _control_word(self, word: Control) -> torch.Tensor:
-        return self._links[0].memory[self.layout.control_offset :].view(torch.int64)[word]
+        return self.link.memory[self.layout.control_offset :].view(torch.int64)[word]
 
 
 def _leave(pid: int, watch: Watch, device: Device, links: list[Link]) -> None:

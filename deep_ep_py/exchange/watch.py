@@ -94,8 +94,11 @@ class Watch:
         for rank in gone:
             notice = self.presence.notice(rank)
             if notice is None or notice.num_resets < self.num_resets:
-                fate = "destroyed its buffer" if self.presence.state(rank) == State.LEFT else "died"
-                return RankLostError(f"{self.call}: rank {rank} (pid {self.presence.pids[rank]}) {fate}.", rank)
+                pid = self.presence.pids.get(rank)
+                fate = "died, or its connection broke" if pid is None else f"(pid {pid}) died"
+                if self.presence.state(rank) == State.LEFT:
+                    fate = "has destroyed its buffer"
+                return RankLostError(f"{self.call}: rank {rank} {fate}.", rank)
             failed[rank] = notice
         for rank, notice in failed.items():  # a rank that only passed on another's failure is named last
             message = f"{self.call}: rank {rank} stopped with this error. {notice.text}"

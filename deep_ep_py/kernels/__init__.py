@@ -6,10 +6,16 @@ import torch
 
 from deep_ep_py.kernels.cpu import CpuKernels
 from deep_ep_py.kernels.interface import Kernels, Site
+from deep_ep_py.kernels.relayed import RelayedKernels
 from deep_ep_py.options import Options
 
 
 def open_kernels(site: Site, device: torch.device, options: Options) -> Kernels:
+    kernels = _choose(site, device, options)
+    return kernels if site.link.relay is None else RelayedKernels(kernels, site.link.relay)
+
+
+def _choose(site: Site, device: torch.device, options: Options) -> Kernels:
     if device.type == "cpu" and options.kernels != "triton":
         return CpuKernels(site, options.instruction_set)
     if options.kernels == "native":

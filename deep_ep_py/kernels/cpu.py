@@ -23,7 +23,7 @@ class CpuKernels:
             site.sleepers,
             site.report.data_ptr(),
             site.layout.control_offset,
-            _BUSY_NS if site.has_own_core else 0,
+            _BUSY_NS if site.has_own_core and site.link.relay is None else 0,
         )
 
     def dispatch_step(self, lane: LaneLayout, message: DispatchFormat) -> Step[DispatchArgs]:

@@ -17,7 +17,7 @@ Result = TypeVar("Result")
 
 class Bootstrap:
     def __init__(self, group: dist.ProcessGroup | None, comm: Any, timeout_secs: float) -> None:
-        self._group, self._comm, self._timeout_secs = group, comm, timeout_secs
+        self._group, self._comm, self.timeout_secs = group, comm, timeout_secs
         if isinstance(group, dist.ProcessGroup):
             self.rank, self.num_ranks = group.rank(), group.size()
         elif group is not None:
@@ -62,6 +62,11 @@ class Bootstrap:
                 raise ExchangeError(f"Rank {rank} could not build its buffer. {failure}", rank)
         return result
 
+    def store(self) -> dist.Store:
+        if self._group is None:
+            raise ValueError("CPU ranks on several hosts talk through torch.distributed, so pass a group, not comm.")
+        return self._group.get_group_store()
+
     def _gather_by_torch(self, group: dist.ProcessGroup, mine: torch.Tensor) -> torch.Tensor:
         if "cpu:" not in dist.get_backend_config(group):
             mine = mine.cuda()
@@ -69,7 +74,7 @@ class Bootstrap:
         try:
             work = dist.all_gather(rows, mine, group=group, async_op=True)
             assert work is not None
-            work.wait(timedelta(seconds=self._timeout_secs))
+            work.wait(timedelta(seconds=self.timeout_secs))
         except RuntimeError as error:
             raise ExchangeError(f"Not every rank came to build the buffer: {error}") from error
         return torch.stack(rows).cpu()
@@ -77,9 +82,9 @@ class Bootstrap:
     def _gather_by_mpi(self, mine: torch.Tensor) -> torch.Tensor:
         everyone = mine.new_empty(self.num_ranks, _MESSAGE_BYTES)
         request = self._comm.Iallgather(mine.numpy(), everyone.numpy())
-        deadline = time.monotonic() + self._timeout_secs
+        deadline = time.monotonic() + self.timeout_secs
         while not request.Test():
             if time.monotonic() > deadline:
-                raise ExchangeTimeoutError(f"Not every rank came to build the buffer within {self._timeout_secs} s.")
+                raise ExchangeTimeoutError(f"Not every rank came to build the buffer within {self.timeout_secs} s.")
             time.sleep(0.001)
         return everyone

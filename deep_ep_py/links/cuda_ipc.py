@@ -83,7 +83,7 @@ def connect(bootstrap: Bootstrap, presence: Presence, device: torch.device, num_
             presence.leave()
             free()
             raise
-    return Link(memory=memory, addresses=addresses, close=close, free=free)
+    return Link(memory=memory, addresses=addresses, names=["CUDA IPC"] * len(addresses), close=close, free=free)
 
 
 def _open(handle_bytes: bytes, num_bytes: int) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -15,6 +15,22 @@ class DeviceLibrary(NamedTuple):
     attach: Callable[[int], None]  # prepares a loaded CUDA module
 
 
+class Relay(Protocol):
+    """Sends what kernels wrote to local mirrors of remote buffers. None of its calls waits for a peer."""
+
+    def flush(self) -> None:
+        """After each phase of a step."""
+
+    def flush_meeting(self) -> None:
+        """After arriving at a barrier."""
+
+    def clean(self) -> None:
+        """Returns the mirrors' lanes to the clean state."""
+
+    def bytes_sent(self) -> dict[int, int]:
+        """By rank."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Link:
     """This rank's buffer, and the way to each peer's."""
@@ -22,7 +38,10 @@ class Link:
     memory: torch.Tensor
     """The buffer: uint8, zeroed and 2 MiB aligned. It stays valid as long as any view of it does."""
     addresses: list[int]
-    """Where each rank's buffer is in this process, or 0 if it is not mapped."""
+    """Where each rank's buffer is in this process, or its mirror for the relay; 0 if kernels stage for it."""
+    names: list[str]
+    """What carries the data to each rank."""
+    relay: Relay | None = None
     staging: list[int] | None = None
     """For each rank that is not mapped, local memory in which kernels build its messages. None if all are mapped."""
     library: DeviceLibrary | None = None

@@ -110,6 +110,7 @@ def connect(bootstrap: Bootstrap, device: torch.device, layout: BufferLayout) ->
     return Link(
         memory=memory,
         addresses=addresses,
+        names=["NVSHMEM, mapped" if address else "NVSHMEM" for address in addresses],
         staging=staging if remote else None,
         library=device_library(10 * major + minor) if remote else None,
         free=lambda: setattr(allocation, "is_closed", True),

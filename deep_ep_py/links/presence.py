@@ -4,6 +4,7 @@ import errno
 import os
 import select
 import weakref
+from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -33,11 +34,19 @@ class Notice(NamedTuple):
 
 
 class Presence:
-    """Each rank has a status page, which it writes and the others read. Ranks on other hosts always seem present."""
+    """Each rank has a status page, which it writes and the others read.
 
-    def __init__(self, bootstrap: Bootstrap) -> None:
+    For a rank on another host there is a local copy, which stays blank unless a link keeps it up to date.
+    """
+
+    def __init__(self, bootstrap: Bootstrap, is_alone: bool) -> None:
+        """With `is_alone`, all other ranks are treated as if they were on other hosts."""
         self.rank = bootstrap.rank
+        self.on_change: Callable[[bool], None] = lambda is_urgent: None
         segments = share_segments(bootstrap, STATUS_BYTES)
+        neighbours = [rank for rank, segment in enumerate(segments) if segment is not None]
+        if is_alone:
+            segments = [segment if rank == self.rank else None for rank, segment in enumerate(segments)]
         self.pids = {rank: segment.pid for rank, segment in enumerate(segments) if segment is not None}
         self._pages = [
             np.zeros(STATUS_BYTES, np.uint8) if segment is None else segment.memory.numpy() for segment in segments
@@ -49,7 +58,7 @@ class Presence:
 
         cores = bootstrap.gather(hex(sum(1 << core for core in os.sched_getaffinity(0))))
         mine = int(cores[self.rank], 16)
-        self.num_cores = mine.bit_count() // sum(bool(mine & int(cores[rank], 16)) for rank in self.pids)
+        self.num_cores = mine.bit_count() // sum(bool(mine & int(cores[rank], 16)) for rank in neighbours)
         """This rank's share of the cores that it may run on. It is 0 where ranks outnumber them."""
 
     def _watch_processes(self) -> None:
@@ -64,8 +73,8 @@ class Presence:
         return [words[Status.SLEEPER :].ctypes.data for words in self._words]
 
     def state(self, rank: int) -> State:
-        if self._words[rank][Status.HAS_LEFT]:
-            return State.LEFT
+        if ended := self._words[rank][Status.HAS_ENDED]:
+            return State.LEFT if ended == State.LEFT else State.DIED
         return State.DIED if rank in self.pids and self._has_ended(rank) else State.PRESENT
 
     def resets_to_return(self, rank: int) -> int:
@@ -97,6 +106,7 @@ class Presence:
     def beat(self, position: int) -> None:
         self._words[self.rank][Status.POSITION] = position
         self._words[self.rank][Status.HEARTBEAT] += 1
+        self.on_change(False)
 
     def fail(self, notice: Notice) -> None:
         words, room = self._words[self.rank], STATUS_BYTES - STATUS_TEXT_OFFSET
@@ -104,9 +114,20 @@ class Presence:
         words[Status.CULPRIT] = notice.culprit
         words[Status.ERROR_KIND] = notice.kind
         words[Status.RESETS] = notice.num_resets
+        self.on_change(True)
 
     def leave(self) -> None:
-        self._words[self.rank][Status.HAS_LEFT] = 1
+        self._words[self.rank][Status.HAS_ENDED] = State.LEFT
+
+    def page(self, rank: int) -> np.ndarray:
+        return self._pages[rank]
+
+    def note_status(self, rank: int, page: np.ndarray) -> None:
+        """Takes over the page that a rank on another host sent."""
+        self._pages[rank][:] = page
+
+    def note_end(self, rank: int, has_left: bool) -> None:
+        self._words[rank][Status.HAS_ENDED] = State.LEFT if has_left else State.DIED
 
 
 def _close(pidfds: dict[int, int]) -> None:

@@ -48,7 +48,7 @@ def outbox(s: Launch, peer: tl.tensor, sequence: tl.tensor, offset: tl.tensor, F
     base = mapped(s, peer, F)
     address = base + slot_offset(s, sequence, F) + offset
     if F.has_staging:
-        address = tl.where(base != 0, address, _staging(s, peer, sequence, F) + F.MESSAGE_AT)
+        address = tl.where(base != 0, address, _staging(s, peer, sequence, F) + F.LINE_BYTES)
     return address
 
 
@@ -166,14 +166,13 @@ def describe(
     bases, index = mapped(s, peers, F), tl.arange(0, 16)[None, :]
     lines = bases + lines_offset(s, sequence, F) + s.rank * F.LINE_BYTES
     if F.has_staging:
-        staging, is_staged = _staging(s, peers, sequence, F), (bases == 0) & (peers < F.R)
-        lines = tl.where(is_staged, staging, lines)
-        tl.store(pointer(staging + F.EXTENT_AT, tl.int64), extent[0], mask=is_staged)
-        tl.store(pointer(staging + F.EXTENT_AT, tl.int64) + 1, extent[1], mask=is_staged)
+        lines = tl.where(bases != 0, lines, _staging(s, peers, sequence, F))
     words = tl.where(index == F.ORIGIN, origin, tl.where(index == F.ROUND_TOKENS, round_tokens, 0)).to(tl.int64)
     for term in tl.static_range(F.NUM_TERMS):
         words = tl.where(index == F.FINGERPRINT + term, (F.fingerprint >> 32 * term) & 0xFFFFFFFF, words)
+    words = tl.where(index == F.MESSAGE_OFFSET, extent[0], words)
     words = tl.where(index == F.COUNT, count[:, None], words)
+    words = tl.where(index == F.MESSAGE_BYTES, (tl.zeros(peers.shape, tl.int64) + extent[1])[:, None], words)
     tl.store(pointer(lines, tl.int64)[:, None] + index, words, mask=(peers < F.R)[:, None] & (index > 0))
 
 
@@ -197,11 +196,10 @@ def _put_messages(s: Launch, sequence: tl.tensor, line: tl.tensor, F: tl.constex
         peer = (s.rank + step) % F.R  # so that the ranks do not all start with the same one
         if mapped(s, peer, F) == 0:
             staging = _staging(s, peer, sequence, F)
-            extent = pointer(staging + F.EXTENT_AT, tl.int64)
-            num_bytes = tl.load(extent + 1)
+            num_bytes = tl.load(pointer(staging, tl.int64) + F.MESSAGE_BYTES)
             if num_bytes > 0:
-                to = s.base + slot_offset(s, sequence, F) + tl.load(extent)
-                remote.put(to, staging + F.MESSAGE_AT, num_bytes, peer)
+                to = s.base + slot_offset(s, sequence, F) + tl.load(pointer(staging, tl.int64) + F.MESSAGE_OFFSET)
+                remote.put(to, staging + F.LINE_BYTES, num_bytes, peer)
     remote.fence()
     for step in range(F.R):
         peer = (s.rank + step) % F.R
@@ -239,12 +237,16 @@ def give_credit(s: Launch, sequence: tl.tensor, F: tl.constexpr) -> None:
 
 
 @triton.jit
-def meet(s: Launch, F: tl.constexpr) -> None:
-    """A barrier, in one program."""
-    meetings = pointer(s.control, tl.int64) + F.MEETINGS
-    number, lines = tl.atomic_add(meetings, 1, sem="relaxed") + 1, s.control - s.base + F.LINE_BYTES
+def arrive(s: Launch, F: tl.constexpr) -> None:
+    """The first half of a barrier, in one program."""
+    number = tl.atomic_add(pointer(s.control, tl.int64) + F.MEETINGS, 1, sem="relaxed") + 1
     if F.has_staging:
         remote.fence()  # a credit that arrived after the barrier would land on lines that were zeroed
     if not has_failed(s, F):
-        _release(s, lines + s.rank * F.LINE_BYTES, number, F)
-    _acquire(s, lines, number, tl.zeros((), tl.int64), F)
+        _release(s, s.control - s.base + (1 + s.rank) * F.LINE_BYTES, number, F)
+
+
+@triton.jit
+def await_arrivals(s: Launch, F: tl.constexpr) -> None:
+    number = tl.load(pointer(s.control, tl.int64) + F.MEETINGS)
+    _acquire(s, s.control - s.base + F.LINE_BYTES, number, tl.zeros((), tl.int64), F)

@@ -7,7 +7,7 @@ from triton import next_power_of_2
 
 from deep_ep_py import layout
 from deep_ep_py.kernels.interface import Fault, Report
-from deep_ep_py.layout import Cast, CombineFormat, Control, Counter, DispatchFormat, Entry, Line, Rows, Staged
+from deep_ep_py.layout import Cast, CombineFormat, Control, Counter, DispatchFormat, Entry, Line, Rows
 
 NUM_WARPS = 8
 _THREADS = 32 * NUM_WARPS
@@ -40,7 +40,7 @@ class Words:
     SENT, FINISHED, TICKETS = map(int, (Counter.SENT, Counter.FINISHED, Counter.TICKETS))
     MEETINGS, FAILED, REFUSED, RESETS = map(int, (Control.MEETINGS, Control.FAILED, Control.REFUSED, Control.RESETS))
     TOKEN, RETURN_ROW, PICKS = map(int, (Entry.TOKEN, Entry.RETURN_ROW, Entry.PICKS))
-    EXTENT_AT, MESSAGE_AT = int(Staged.EXTENT), int(Staged.MESSAGE)
+    MESSAGE_OFFSET, MESSAGE_BYTES = int(Line.MESSAGE_OFFSET), int(Line.MESSAGE_BYTES)
     FAULT, REFUSAL, MISSING = map(int, (Report.FAULT, Report.REFUSAL, Report.MISSING))
     DEADLINE, MISMATCH, CORRUPT = map(int, (Fault.DEADLINE, Fault.MISMATCH, Fault.CORRUPT))
     TOO_MANY_ROWS, TOO_MANY_TOKENS = int(Fault.TOO_MANY_ROWS), int(Fault.TOO_MANY_TOKENS)

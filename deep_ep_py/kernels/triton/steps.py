@@ -16,9 +16,9 @@ from deep_ep_py.kernels.triton.dispatch_send import dispatch_send
 from deep_ep_py.kernels.triton.launcher import Launcher, launcher_for
 from deep_ep_py.kernels.triton.primitives import INTERPRETED
 from deep_ep_py.kernels.triton.routing import count_routing
-from deep_ep_py.kernels.triton.signals import meet
+from deep_ep_py.kernels.triton.signals import arrive, await_arrivals
 from deep_ep_py.kernels.triton.spec import Launch, Spec
-from deep_ep_py.layout import CombineFormat, DispatchFormat, LaneLayout, RouteFormat, Staged
+from deep_ep_py.layout import LINE_BYTES, CombineFormat, DispatchFormat, LaneLayout, RouteFormat
 
 _INTERPRETED_PROGRAMS = 4  # they run one after another; this many still divide the work as a GPU does
 
@@ -82,7 +82,7 @@ class TritonKernels:
             columns = max(1, min(num_tiles, most // num_tokens))
             here = launch._replace(ticket=ticket, round_index=round_index, num_column_shares=columns)
             if phases & SEND:
-                _check_staging(args.round_tokens * staged_token_bytes, launch.staging_bytes - Staged.MESSAGE)
+                _check_staging(args.round_tokens * staged_token_bytes, launch.staging_bytes - LINE_BYTES)
                 variant(combine_send, id_bytes=args.id_bytes, alignment=math.gcd(16, message.token_bytes, args.x))(
                     min(most, num_ranks * args.round_tokens), here, args
                 )
@@ -103,7 +103,9 @@ class TritonKernels:
         return step
 
     def meet(self, phases: int) -> int:
-        self._variants({})(meet)(1, self._launch)
+        for phase, kernel in ((SEND, arrive), (RECEIVE, await_arrivals)):
+            if phases & phase:
+                self._variants({})(kernel)(1, self._launch)
         return 0
 
     def _launch_on(self, lane: LaneLayout) -> Launch:

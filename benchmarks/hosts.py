@@ -1,0 +1,83 @@
+"""Several hosts on one machine, each with its own torchrun agent.
+
+A host is a network and a PID namespace, and a bridge joins them. Where namespaces cannot be made, the agents share
+loopback and every peer is forced onto the torch link.
+"""
+
+import contextlib
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+_ISOLATE = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
+
+
+def _ip(*arguments):
+    subprocess.run(["ip", *arguments], check=True, capture_output=True)
+
+
+@contextlib.contextmanager
+def _namespace(name):
+    _ip("netns", "add", name)
+    try:
+        yield name
+    finally:
+        _ip("netns", "delete", name)
+
+
+def can_make_namespaces():
+    try:
+        with _namespace(f"deep-ep-{secrets.token_hex(4)}") as name:
+            _ip("netns", "exec", name, *_ISOLATE, "true")
+    except (OSError, subprocess.CalledProcessError):
+        return False
+    return True
+
+
+def _bridged_hosts(stack, count):
+    """Returns, for each host, the start of a command that runs on it; and the first host's address and a port."""
+    prefix = f"deep-ep-{secrets.token_hex(4)}"
+    switch = stack.enter_context(_namespace(prefix))
+    _ip("-n", switch, "link", "add", "bridge0", "up", "type", "bridge")
+    commands = []
+    for index in range(count):
+        host = stack.enter_context(_namespace(f"{prefix}-{index}"))
+        _ip("-n", switch, "link", "add", f"port{index}", "type", "veth", "peer", "name", "eth0", "netns", host)
+        _ip("-n", switch, "link", "set", f"port{index}", "master", "bridge0", "up")
+        _ip("-n", host, "address", "add", f"10.77.0.{index + 1}/24", "dev", "eth0")
+        for device in ("eth0", "lo"):
+            _ip("-n", host, "link", "set", device, "up")
+        commands.append(["ip", "netns", "exec", host, *_ISOLATE, "env", "GLOO_SOCKET_IFNAME=eth0"])
+    return commands, "10.77.0.1", 29500  # the port is free, as the namespace is new
+
+
+def _loopback_hosts(count):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    return [["env", "GLOO_SOCKET_IFNAME=lo", "DEEP_EP_LINK=torch"]] * count, "127.0.0.1", port
+
+
+def run_on_hosts(ranks_per_host, arguments, timeout_secs, use_namespaces, **popen):
+    """Runs `torchrun *arguments` on each host. Returns the agents' exit codes."""
+    count = len(ranks_per_host)
+    with contextlib.ExitStack() as stack:
+        commands, address, port = _bridged_hosts(stack, count) if use_namespaces else _loopback_hosts(count)
+        agents = []
+        for index, (command, num_ranks) in enumerate(zip(commands, ranks_per_host, strict=True)):
+            torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={count}", f"--node-rank={index}"]
+            torchrun += [f"--nproc-per-node={num_ranks}", f"--master-addr={address}", f"--master-port={port}"]
+            agents.append(subprocess.Popen([*command, *torchrun, *arguments], process_group=0, **popen))
+            stack.callback(_end, agents[-1], signal.SIGKILL if use_namespaces else signal.SIGTERM)
+        deadline = time.monotonic() + timeout_secs
+        return [agent.wait(deadline - time.monotonic()) for agent in agents]
+
+
+def _end(agent, how):
+    """A PID namespace takes its processes with it. Without one, the agent has to end its own ranks."""
+    if agent.poll() is None:
+        os.killpg(agent.pid, how)
+        agent.wait()
