@@ -28,7 +28,7 @@ def parser(description):
 
 
 def _start_gloo(**keywords):
-    """gloo's threads inherit the batch policy. Where cores are short, that stops them spinning on each other's locks."""
+    """gloo's threads inherit the batch policy, which stops them spinning on locks where cores are short."""
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     dist.init_process_group("gloo", **keywords)
     os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

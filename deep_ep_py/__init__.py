@@ -1,5 +1,8 @@
 """Mixture-of-experts dispatch and combine, with DeepEP's interface."""
 
+import importlib
+from types import ModuleType
+
 import torch
 
 from deep_ep_py.buffer import Buffer
@@ -25,3 +28,9 @@ __all__ = [
     "RankLostError",
     "topk_idx_t",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "nn":  # registering its custom ops takes a while, so it waits until it is used
+        return importlib.import_module("deep_ep_py.nn")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

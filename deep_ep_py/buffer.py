@@ -59,6 +59,7 @@ class Buffer(Endpoint):
         timeout: float | None = None,
         link: str | None = None,
         options: Options | None = None,
+        use_fabric: bool = False,
     ) -> None:
         if enable_shrink:
             raise ValueError("enable_shrink is not supported: a lost rank ends the exchange with a RankLostError.")

@@ -1,11 +1,14 @@
-"""The benchmarks, as users start them. They check their own results."""
+"""The benchmarks and the manual's examples, as users start them. They check their own results."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from tests.ranks import on_ranks
 
 ROOT = Path(__file__).parent.parent
 
@@ -22,6 +25,15 @@ def test_cpu_benchmarks(script, tmp_path):
     shape = "--shapes", "granite-1b", "--tokens", 3
     _run(f"benchmarks/{script}", *shape, "--seconds", 0.01, "--device", "cpu", "--json", figures)
     assert json.loads(figures.read_text())["results"]["granite-1b, T=3"].keys() > {"torch + MPI", "torch + gloo"}
+
+
+@on_ranks(2, backends=["native"])
+def test_the_examples_in_the_manual(world):
+    pages = [ROOT / "README.md", ROOT / "docs/api.md"]
+    examples = [code for page in pages for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)]
+    assert len(examples) == 4
+    for code in examples:
+        exec(code.replace('dist.init_process_group("gloo")', ""), {})
 
 
 def test_an_mpi_communicator_instead_of_a_group():
