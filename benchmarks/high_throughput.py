@@ -13,7 +13,7 @@ import workloads
 from deep_ep_py import Buffer, Config, ElasticBuffer
 
 NUM_ROUTINGS = 4
-MOST_EXPANDED_BYTES = 1 << 30
+MOST_COMPARED_BYTES = 128 << 20  # above this, all the contenders' tensors together would not fit a small machine
 
 
 def memory_copy(num_bytes, device):
@@ -63,8 +63,9 @@ def contenders(ranks, transports, shape, num_tokens):
         return trip
 
     found = {"Buffer": forward, "Buffer, backward": backward, "ElasticBuffer": forward_elastic}
-    if x.nbytes * shape.num_topk <= MOST_EXPANDED_BYTES:
-        found["ElasticBuffer, expanded"] = lambda index: forward_elastic(index, True)
+    if x.nbytes > MOST_COMPARED_BYTES:
+        return found
+    found["ElasticBuffer, expanded"] = lambda index: forward_elastic(index, True)
     for name, transport in transports.items():
         found[name] = forward_by(peers.HighThroughputPeer(transport, ranks.rank, ranks.size, shape))
     return found | {"memory copy": memory_copy(2 * (x.nbytes + len(recv_weights) * x[0].nbytes), device)}

@@ -101,20 +101,18 @@ void CombineStep::write_messages(const CombineArgs& args) const {
   const Fingerprint& kind = format_.fingerprint;
   const TypedRowKernels& typed = rows_.of[kind.dtype];
   parallel_for(sums_.outs.size(), sums_.rows.size() * format_.token_bytes, args.max_workers, [&](Word from, Word to) {
-    std::vector<char> total(kind.use_logfmt ? format_.token_bytes : 0);
-    RowCopier copier(rows_, format_.token_bytes, false);
+    std::vector<char> total(returns_copies() ? 0 : format_.token_bytes);
     for (Word i = from; i < to; ++i) {
       const Word first = sums_.ends[i], size = sums_.ends[i + 1] - first;
       char* record = sums_.outs[i];
       if (!returns_copies()) {
-        typed.sum(kind.use_logfmt ? total.data() : record, sums_.rows.data() + first, sums_.weights.data() + first,
-                  size, kind.hidden, false);
-      } else if (!kind.use_logfmt) {
-        copier.copy(record, sums_.rows[first]);
+        typed.sum(total.data(), sums_.rows.data() + first, sums_.weights.data() + first, size, kind.hidden, false);
       }
+      const char* row = returns_copies() ? sums_.rows[first] : total.data();
       if (kind.use_logfmt) {
-        typed.encode_logfmt(returns_copies() ? sums_.rows[first] : total.data(), kind.hidden, record,
-                            reinterpret_cast<float*>(record + format_.extras_offset));
+        typed.encode_logfmt(row, kind.hidden, record, reinterpret_cast<float*>(record + format_.extras_offset));
+      } else {
+        write_message(record, row, format_.token_bytes);
       }
     }
   });

@@ -6,6 +6,32 @@ namespace {
 
 Word align(Word value, Word alignment) { return (value + alignment - 1) / alignment * alignment; }
 
+// Collects copies of rows, and makes them several at a time. The last are made when it goes out of scope.
+class RowCopier {
+ public:
+  RowCopier(const RowKernels& rows, Word row_bytes, bool bypass_cache)
+      : rows_(rows), row_bytes_(row_bytes), bypass_cache_(bypass_cache) {}
+  ~RowCopier() { flush(); }
+
+  void copy(char* to, const char* from) {
+    to_[size_] = to, from_[size_] = from;
+    if (++size_ == kCopyRows) flush();
+  }
+
+ private:
+  void flush() {
+    if (size_) rows_.copy(to_, from_, size_, row_bytes_, bypass_cache_);
+    size_ = 0;
+  }
+
+  const RowKernels& rows_;
+  const Word row_bytes_;
+  const bool bypass_cache_;
+  char* to_[kCopyRows];
+  const char* from_[kCopyRows];
+  Word size_ = 0;
+};
+
 }  // namespace
 
 bool DispatchStep::receive(int phases, int ticket, Word round, const DispatchArgs& args) {

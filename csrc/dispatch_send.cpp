@@ -75,22 +75,19 @@ void DispatchStep::write_record_heads(Word sequence, Word begin, Word end, const
 void DispatchStep::write_payloads(Word begin, Word end, const DispatchArgs& args) const {
   const Fingerprint& kind = format_.fingerprint;
   parallel_for(end - begin, records_.size() * format_.token_bytes, args.max_workers, [&](Word from, Word to) {
-    RowCopier copier(rows_, format_.payload_bytes, false);
+    std::vector<char> quantized(kind.cast == kNoCast ? 0 : format_.record_bytes);
     for (Word i = from; i < to; ++i) {
-      Word next = record_ends_[i];
-      if (next == record_ends_[i + 1]) continue;
+      if (record_ends_[i] == record_ends_[i + 1]) continue;
       const char* payload = args.x + (begin + i) * format_.token_bytes;
       const char* scales = args.scales ? args.scales + (begin + i) * kind.scale_bytes : nullptr;
-      if (kind.cast != kNoCast) {  // quantise once, and copy that for the other ranks
-        char* first = records_[next++];
-        rows_.of[kind.dtype].quantize(payload, kind.hidden, kind.cast, first + format_.payload_offset,
-                                      first + format_.scales_offset);
-        payload = first + format_.payload_offset;
-        scales = first + format_.scales_offset;
+      if (kind.cast != kNoCast) {
+        char *new_payload = &quantized[format_.payload_offset], *new_scales = &quantized[format_.scales_offset];
+        rows_.of[kind.dtype].quantize(payload, kind.hidden, kind.cast, new_payload, new_scales);
+        payload = new_payload, scales = new_scales;
       }
-      for (; next < record_ends_[i + 1]; ++next) {
+      for (Word next = record_ends_[i]; next < record_ends_[i + 1]; ++next) {
         if (scales) std::memcpy(records_[next] + format_.scales_offset, scales, kind.scale_bytes);
-        copier.copy(records_[next] + format_.payload_offset, payload);
+        write_message(records_[next] + format_.payload_offset, payload, format_.payload_bytes);
       }
     }
   });

@@ -33,31 +33,9 @@ void parallel_for(Word size, Word num_bytes, Word max_threads, const Body& body)
   }
 }
 
-// Collects copies of rows, and makes them several at a time. The last are made when it goes out of scope.
-class RowCopier {
- public:
-  RowCopier(const RowKernels& rows, Word row_bytes, bool bypass_cache)
-      : rows_(rows), row_bytes_(row_bytes), bypass_cache_(bypass_cache) {}
-  ~RowCopier() { flush(); }
-
-  void copy(char* to, const char* from) {
-    to_[size_] = to, from_[size_] = from;
-    if (++size_ == kCopyRows) flush();
-  }
-
- private:
-  void flush() {
-    if (size_) rows_.copy(to_, from_, size_, row_bytes_, bypass_cache_);
-    size_ = 0;
-  }
-
-  const RowKernels& rows_;
-  const Word row_bytes_;
-  const bool bypass_cache_;
-  char* to_[kCopyRows];
-  const char* from_[kCopyRows];
-  Word size_ = 0;
-};
+// The lines of a slot are in the cache of the core that last read them. memcpy's string moves overwrite whole lines
+// without fetching them first, as vector stores would, which matters most where the two cores share no cache.
+inline void write_message(char* to, const char* from, Word num_bytes) { std::memcpy(to, from, num_bytes); }
 
 inline float as_float(int32_t bits) {
   float value;
