@@ -1,6 +1,38 @@
 #include "combine.h"
 
 namespace deep_ep {
+namespace {
+
+// Writes the payloads of records. memcpy uses string moves only for long rows, so short ones are joined first.
+class RecordWriter {
+ public:
+  explicit RecordWriter(const CombineFormat& format)
+      : row_bytes_(format.token_bytes), joins_(format.record_bytes == row_bytes_ && 4 * row_bytes_ < kRunBytes) {}
+  ~RecordWriter() { flush(); }
+
+  void write(char* record, const char* row) {
+    if (!joins_) return write_message(record, row, row_bytes_);
+    if (size_ && (record != start_ + size_ || size_ + row_bytes_ > kRunBytes)) flush();
+    if (!size_) start_ = record;
+    std::memcpy(run_ + size_, row, row_bytes_);
+    size_ += row_bytes_;
+  }
+
+ private:
+  void flush() {
+    if (size_) write_message(start_, run_, size_);
+    size_ = 0;
+  }
+
+  static constexpr Word kRunBytes = 16 << 10;
+  const Word row_bytes_;
+  const bool joins_;
+  char* start_ = nullptr;
+  Word size_ = 0;
+  alignas(64) char run_[kRunBytes];
+};
+
+}  // namespace
 
 bool CombineStep::send(int ticket, Word round, const CombineArgs& args) {
   if (route_.rows == kPadded && !match_picks(args)) return false;
@@ -102,6 +134,7 @@ void CombineStep::write_messages(const CombineArgs& args) const {
   const TypedRowKernels& typed = rows_.of[kind.dtype];
   parallel_for(sums_.outs.size(), sums_.rows.size() * format_.token_bytes, args.max_workers, [&](Word from, Word to) {
     std::vector<char> total(returns_copies() ? 0 : format_.token_bytes);
+    RecordWriter writer(format_);
     for (Word i = from; i < to; ++i) {
       const Word first = sums_.ends[i], size = sums_.ends[i + 1] - first;
       char* record = sums_.outs[i];
@@ -112,7 +145,7 @@ void CombineStep::write_messages(const CombineArgs& args) const {
       if (kind.use_logfmt) {
         typed.encode_logfmt(row, kind.hidden, record, reinterpret_cast<float*>(record + format_.extras_offset));
       } else {
-        write_message(record, row, format_.token_bytes);
+        writer.write(record, row);
       }
     }
   });
