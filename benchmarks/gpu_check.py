@@ -20,6 +20,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parent.parent
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
 SMALL_TEST = "test_out_may_overlap_the_rows"
+OFFLINE = ["--ignore", "tests/test_megatron.py"]  # it downloads a wheel
 TOTAL_SECS = 465
 
 
@@ -56,7 +57,9 @@ def stages(out, interpret):
             [[sys.executable, "benchmarks/gpu_kernels.py", "--json", str(out / "timing.json")]],
             {"TRITON_INTERPRET": "1"} if interpret else None,
         ),
-        Stage("suite", 240, suite_shards(marker, ["tests/test_protocol.py", "-k", "attributes"] if interpret else [])),
+        Stage(
+            "suite", 240, suite_shards(marker, ["tests/test_protocol.py", "-k", "attributes"] if interpret else OFFLINE)
+        ),
         Stage(
             "nvshmem",
             50,

@@ -38,7 +38,7 @@ class World:
 
     @property
     def device(self):
-        return torch.device("cuda", torch.cuda.current_device()) if self.backend == "cuda" else torch.device("cpu")
+        return torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if self.backend == "cuda" else "cpu")
 
     @property
     def is_fast(self):
@@ -113,7 +113,10 @@ def _main(module, name, world, folder, arguments):
         os.environ.update(BACKENDS[world.backend], GLOO_SOCKET_IFNAME="lo")
         torch.set_num_threads(1)
         if world.backend == "cuda":
-            torch.cuda.set_device(world.rank % torch.cuda.device_count())
+            os.environ["LOCAL_RANK"] = str(world.rank % torch.cuda.device_count())  # transformers goes by it too
+            torch.cuda.set_device(world.device)
+        else:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=world.rank, world_size=world.size)
         inspect.unwrap(getattr(importlib.import_module(module), name))(world, **arguments)
         if world.backend == "cuda":

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from deep_ep_py.kernels.triton import remote
+from deep_ep_py.kernels.triton import launcher, remote
 from deep_ep_py.links import nvshmem
 from tests import gpu_compile
 
@@ -67,13 +67,15 @@ def test_other_shapes_compile(shape):
     [
         ("dispatch_send, fp8", {"nvshmemx_putmem_nbi_block", "nvshmem_fence", "nvshmemx_putmem_signal_nbi_block"}),
         ("combine_receive, by pick", {"nvshmemx_signal_op"}),
+        ("dispatch_peek, by rank", set()),
     ],
 )
 def test_the_nvshmem_variant_links(name, calls):
     variant = gpu_compile.variants(has_staging=True)[name]
-    compiled = gpu_compile.compile_for(90, variant, nvshmem.device_library(90))
+    library = nvshmem.device_library(90)
+    compiled = gpu_compile.compile_for(90, variant, library)
     assert set(re.findall(r'symbol = "(nvshmem\w+)"', compiled.asm["ttgir"])) == calls
-    assert "nvshmemi_device_state_d" in compiled.asm["ptx"], "the library's code is in the kernel"
+    assert launcher.uses(compiled, library) == bool(calls)
     assert not re.search(r"\.extern \.func[^;]*nvshmem", compiled.asm["ptx"])
     assert compiled.asm["cubin"]
 

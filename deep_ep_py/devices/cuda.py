@@ -33,6 +33,7 @@ class CudaDevice:
         self.num_sms = torch.cuda.get_device_properties(device).multi_processor_count
         self._comm_stream = torch.cuda.Stream(device, priority=-1)
         self._last_stream = torch.cuda.current_stream(device)
+        self._has_changed_stream = False
 
     def take(self, block: Block) -> tuple[torch.UntypedStorage, list[torch.Tensor]]:
         # Not torch.empty, which fills its result in deterministic mode.
@@ -48,7 +49,9 @@ class CudaDevice:
         return torch.zeros(count, dtype=torch.int64, device="cpu", pin_memory=True)
 
     def max_workers(self, num_sms: int) -> int:
-        return num_sms or 2 * self.num_sms  # without a cap, as many programs as can run at once
+        # Two programs fill an SM. A receive that waited in all that room could shut out another buffer's send, for
+        # which a peer in turn waits.
+        return num_sms or self.num_sms
 
     def run(
         self, body: Callable[..., Result], args: tuple[Any, ...], is_async: bool, after: tuple[Event | None, ...]
@@ -62,8 +65,6 @@ class CudaDevice:
                 self._comm_stream.wait_stream(caller)
             with torch.cuda.stream(self._comm_stream):
                 result = self._run_on(self._comm_stream, body, args, after)
-                # The allocator knows only the stream on which a tensor was made. Tell it of the other one.
-                self.retain(args)
                 for tensor in tensors_in(result):
                     tensor.record_stream(caller)
                 return result, EventOverlap(EventHandle())
@@ -75,12 +76,16 @@ class CudaDevice:
             if event is not None:
                 event.current_stream_wait()
         self._follow_last_call(stream)
-        return body(*args)
+        result = body(*args)
+        if self._has_changed_stream:  # the allocator knows only the stream on which a tensor, or a handle, was made
+            self.retain(args)
+        return result
 
     def _follow_last_call(self, stream: torch.cuda.Stream) -> None:
         last, self._last_stream = self._last_stream, stream
         if last == stream:
             return
+        self._has_changed_stream = True
         with torch.cuda.stream(last):
             last_is_capturing = self.is_capturing()
         # A graph cannot depend on work outside it. Capture starts with the device idle.

@@ -12,6 +12,7 @@ class DeviceLibrary(NamedTuple):
 
     name: str
     path: str
+    state_symbol: str  # the variable that `attach` fills in
     attach: Callable[[int], None]  # prepares a loaded CUDA module
 
 

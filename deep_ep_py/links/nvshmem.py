@@ -17,7 +17,6 @@ from deep_ep_py.links.cuda_memory import padding_of, zeroed_tensor
 from deep_ep_py.links.interface import DeviceLibrary, Link
 
 Version = tuple[int, ...]
-_LIBRARY_NAME = "libnvshmem_device"
 
 # Triton reads bitcode no newer than its own LLVM. Each row is an NVSHMEM release, and the Triton that it and those
 # after it need.
@@ -73,13 +72,12 @@ def load() -> ModuleType:
 def device_library(capability: int) -> DeviceLibrary:
     """`capability` is 90 for sm_90."""
     core = load()
-    for arch in (
-        capability,
-        capability // 10 * 10,
-    ):  # some releases have one library per architecture, some one for all
+    paths = []
+    for arch in (capability, capability // 10 * 10):  # some releases have a library per architecture, some one for all
         with contextlib.suppress(core.NvshmemInvalid):
-            return DeviceLibrary(_LIBRARY_NAME, core.find_device_bitcode_library(arch=arch), _attach)
-    return DeviceLibrary(_LIBRARY_NAME, core.find_device_bitcode_library(), _attach)
+            paths.append(core.find_device_bitcode_library(arch=arch))
+    path = paths[0] if paths else core.find_device_bitcode_library()
+    return DeviceLibrary("libnvshmem_device", path, "nvshmemi_device_state_d", _attach)
 
 
 def connect(bootstrap: Bootstrap, device: torch.device, layout: BufferLayout) -> Link:

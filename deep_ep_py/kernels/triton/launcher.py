@@ -50,6 +50,11 @@ def compile_kernel(kernel: Any, arg_types: tuple[type, ...], spec: Spec, library
     )
 
 
+def uses(compiled: Any, library: DeviceLibrary) -> bool:
+    """Triton links a library only into the kernels that call it, and attaching it to any other fails."""
+    return library.state_symbol in compiled.asm["ptx"]
+
+
 @functools.cache  # never evicted: a CUDA graph may hold the kernel
 def launcher_for(
     kernel: Any, arg_types: tuple[type, ...], spec: Spec, device: torch.device, library: DeviceLibrary | None
@@ -58,7 +63,7 @@ def launcher_for(
         return functools.partial(_interpret, kernel, spec)
     compiled = compile_kernel(kernel, arg_types, spec, library)
     compiled[1, 1, 1]  # loads the module
-    if library is not None:
+    if library is not None and uses(compiled, library):
         library.attach(compiled.module)
     return lambda num_programs, *args: compiled[num_programs, 1, 1](*args, spec)
 

@@ -53,11 +53,14 @@ def outbox(s: Launch, peer: tl.tensor, sequence: tl.tensor, offset: tl.tensor, F
 
 
 @triton.jit
-def _report(s: Launch, at: tl.constexpr, code: tl.tensor, a: tl.tensor, b: tl.tensor, c: tl.tensor) -> None:
-    words, index = pointer(s.report, tl.int64) + at, tl.arange(0, 4)
-    tl.store(words + index, tl.where(index == 1, a, tl.where(index == 2, b, c)).to(tl.int64), mask=index > 0)
+def _report(
+    s: Launch, at: tl.constexpr, code: tl.tensor, a: tl.tensor, b: tl.tensor, c: tl.tensor, F: tl.constexpr
+) -> None:
+    words, index = pointer(s.report, tl.int64) + at, tl.arange(0, F.WIDE)  # so that one thread stores each word
+    numbers = tl.where(index == 1, a, tl.where(index == 2, b, c)).to(tl.int64)
+    tl.store(words + index, numbers, mask=(index > 0) & (index < 4))
     tl.debug_barrier()  # the host reads the code first
-    store_release(words + index, tl.zeros([4], tl.int64) + code, index == 0)
+    store_release(words + index, tl.zeros([F.WIDE], tl.int64) + code, index == 0)
 
 
 @triton.jit
@@ -69,13 +72,13 @@ def _is_first_to_set(s: Launch, word: tl.constexpr) -> tl.tensor:
 def fail(s: Launch, code: tl.constexpr, a: tl.tensor, b: tl.tensor, F: tl.constexpr) -> None:
     """Stops the buffer: until the host resets it, every wait fails at once and nothing is signalled."""
     if _is_first_to_set(s, F.FAILED):
-        _report(s, F.FAULT, code, a, b, 0)
+        _report(s, F.FAULT, code, a, b, 0, F)
 
 
 @triton.jit
 def refuse(s: Launch, code: tl.constexpr, token: tl.tensor, value: tl.tensor, F: tl.constexpr) -> None:
     if _is_first_to_set(s, F.REFUSED):
-        _report(s, F.REFUSAL, code, token, value, F.E)
+        _report(s, F.REFUSAL, code, token, value, F.E, F)
 
 
 @triton.jit
@@ -112,7 +115,7 @@ def _acquire(s: Launch, offset: tl.tensor, value: tl.tensor, stats: tl.tensor, F
     if state == 2:  # noqa: SIM102 (Triton's `and` would run both sides)
         if _is_first_to_set(s, F.FAILED):
             tl.store(report, (states == 2).to(tl.int64), mask=ranks < F.R)
-            _report(s, F.FAULT, F.DEADLINE, 0, 0, 0)
+            _report(s, F.FAULT, F.DEADLINE, 0, 0, 0, F)
     if (stats != 0) & (tl.program_id(0) == 0):
         tl.atomic_add(pointer(stats, tl.int64) + ranks, waited, mask=ranks < F.R, sem="relaxed")
     return state == 0
