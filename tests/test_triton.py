@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from deep_ep_py import ExchangeError, ExchangeTimeoutError, Options, links
+from deep_ep_py import Config, ExchangeError, ExchangeTimeoutError, Options, links
 from tests.cases import Case, LowLatencyTrip, dispatch_with_layout, high_throughput_trip, low_latency_trip
 from tests.ranks import on_ranks
 from tests.test_low_latency import CASTS
@@ -42,6 +42,16 @@ def test_two_launches_a_call_and_one_build_for_any_token_count(world):
         low_latency_trip(world, buffer, Case(tokens=(num_tokens,), max_tokens=num_tokens + 1))
     assert len(launches) == 3 * 2 * 2
     assert len({launch[:2] for launch in launches}) == 4
+
+
+@on_ranks(2, backends=["triton"])
+def test_num_sms_caps_the_programs(world):
+    launches, _ = _record_launches()
+    buffer = world.buffer()
+    for num_sms in (1, 3):
+        launches.clear()
+        high_throughput_trip(world, buffer, config=Config(num_sms))
+        assert max(programs for _, _, programs, *_ in launches[1:]) == num_sms  # the first counts the routing
 
 
 @on_ranks(2, backends=["triton"])

@@ -2,7 +2,7 @@
 
 import torch
 
-from deep_ep_py.devices.cpu import CpuDevice
+from deep_ep_py.devices.cpu import CpuDevice, InterpreterDevice
 from deep_ep_py.devices.cuda import CudaDevice
 from deep_ep_py.devices.interface import Device
 
@@ -23,6 +23,8 @@ def resolve_device(device: torch.device | str | int | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 
-def open_device(device: torch.device, num_cores: int) -> Device:
+def open_device(device: torch.device, num_cores: int, kernels: str) -> Device:
     """`num_cores` is this rank's share of the host's cores."""
-    return CpuDevice(num_cores) if device.type == "cpu" else CudaDevice(device)
+    if device.type == "cuda":
+        return CudaDevice(device)
+    return InterpreterDevice(num_cores) if kernels == "triton" else CpuDevice(num_cores)

@@ -12,6 +12,7 @@ from deep_ep_py.devices.recycler import Recycler
 from deep_ep_py.events import Event, EventHandle, EventOverlap
 
 _SMALL_BYTES = 64 << 10  # malloc itself recycles what is smaller
+_INTERPRETED_PROGRAMS = 4
 
 
 @functools.lru_cache(maxsize=256)
@@ -63,3 +64,10 @@ class CpuDevice:
 
     def close(self) -> None:
         self._recycler.clear()
+
+
+class InterpreterDevice(CpuDevice):
+    """The CPU as Triton's interpreter uses it. Programs run one after another; a few divide the work as a GPU does."""
+
+    def max_workers(self, num_sms: int) -> int:
+        return min(num_sms or _INTERPRETED_PROGRAMS, _INTERPRETED_PROGRAMS)

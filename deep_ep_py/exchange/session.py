@@ -61,7 +61,7 @@ class Session:
         presence = Presence(bootstrap, is_alone=options.link == "torch")
         self.local_ranks = list(presence.pids)
         link = links.connect(bootstrap, presence, place, layout, options.link)
-        self.device = open_device(place, presence.num_cores)
+        self.device = open_device(place, presence.num_cores, options.kernels)
         report = self.device.host_words(Report.MISSING + 2 * self.num_ranks)
         site = Site(self.rank, layout, link, presence.sleeper_addresses(), report, presence.num_cores > 0)
         try:

@@ -20,8 +20,6 @@ from deep_ep_py.kernels.triton.signals import arrive, await_arrivals
 from deep_ep_py.kernels.triton.spec import Launch, Spec
 from deep_ep_py.layout import LINE_BYTES, CombineFormat, DispatchFormat, LaneLayout, RouteFormat
 
-_INTERPRETED_PROGRAMS = 4  # they run one after another; this many still divide the work as a GPU does
-
 
 class TritonKernels:
     is_synchronous = False
@@ -51,7 +49,7 @@ class TritonKernels:
         variant = self._variants(spec.message_fields(message), DispatchArgs)
 
         def step(phases: int, ticket: int, round_index: int, args: DispatchArgs) -> int:
-            here, most = launch._replace(ticket=ticket, round_index=round_index), _most_programs(args.max_workers)
+            here, most = launch._replace(ticket=ticket, round_index=round_index), args.max_workers
             if phases & SEND:
                 variant(
                     dispatch_send,
@@ -78,7 +76,7 @@ class TritonKernels:
         staged_token_bytes = message.by_pick * message.route.num_topk * message.record_bytes * bool(self._library)
 
         def step(phases: int, ticket: int, round_index: int, args: CombineArgs) -> int:
-            most, num_tokens = _most_programs(args.max_workers), max(1, min(args.num_tokens, args.round_tokens))
+            most, num_tokens = args.max_workers, max(1, min(args.num_tokens, args.round_tokens))
             columns = max(1, min(num_tiles, most // num_tokens))
             here = launch._replace(ticket=ticket, round_index=round_index, num_column_shares=columns)
             if phases & SEND:
@@ -123,10 +121,6 @@ class TritonKernels:
             return launcher_for(kernel, arg_types, Spec(**fields, **more), device, library)
 
         return variant
-
-
-def _most_programs(max_workers: int) -> int:
-    return _INTERPRETED_PROGRAMS if INTERPRETED else max_workers
 
 
 def _check_staging(needed_bytes: int, num_bytes: int) -> None:
