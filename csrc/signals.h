@@ -53,7 +53,7 @@ class Lane {
   char* slot(int owner, Word sequence) const {
     return head(owner) + layout_.head_bytes + (sequence & 1) * layout_.slot_bytes;
   }
-  char* part(int owner, int sender, Word sequence) const { return slot(owner, sequence) + sender * layout_.part_bytes; }
+  char* part(int owner, int sender, Word sequence) const { return slot(owner, sequence) + part_offset(sender); }
   Word part_offset(int sender) const { return sender * layout_.part_bytes; }
   Word count(int sender, Word sequence) const { return line(peers_.rank(), sender, sequence).count; }
 

@@ -93,6 +93,13 @@ def test_cached_handles_move_quantised_payloads_as_bytes(world):
             assert_same(output, oracle.gather(sent, expected.pairs))
 
 
+def test_the_default_configs_follow_set_num_sms(monkeypatch):
+    monkeypatch.setattr(Buffer, "num_sms", Buffer.num_sms)
+    Buffer.set_num_sms(24)
+    assert Buffer.num_sms == Buffer.get_dispatch_config(8).num_sms == Buffer.get_combine_config(8).num_sms == 24
+    assert Buffer.is_sm90_compiled()
+
+
 @on_ranks(2)
 def test_biases(world):
     buffer = world.buffer(0, 24 << 10)

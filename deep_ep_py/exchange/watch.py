@@ -90,21 +90,22 @@ class Watch:
         return [rank for rank in range(self.num_ranks) if self.report[Report.MISSING + rank]]
 
     def _blame(self, ranks: list[int]) -> ExchangeError:
-        gone, failed = [rank for rank in ranks if self.is_gone(rank)], {}
-        for rank in gone:
+        passed_on = None  # a rank that failed may only be passing on another's failure, so it is named last
+        for rank in filter(self.is_gone, ranks):
             notice = self.presence.notice(rank)
             if notice is None or notice.num_resets < self.num_resets:
-                pid = self.presence.pids.get(rank)
-                fate = "died, or its connection broke" if pid is None else f"(pid {pid}) died"
-                if self.presence.state(rank) == State.LEFT:
-                    fate = "has destroyed its buffer"
-                return RankLostError(f"{self.call}: rank {rank} {fate}.", rank)
-            failed[rank] = notice
-        for rank, notice in failed.items():  # a rank that only passed on another's failure is named last
-            message = f"{self.call}: rank {rank} stopped with this error. {notice.text}"
-            return _KINDS.get(notice.kind, ExchangeError)(message, notice.culprit)
-        return ExchangeTimeoutError(
+                return RankLostError(f"{self.call}: rank {rank} {self._fate_of(rank)}.", rank)
+            if passed_on is None:
+                message = f"{self.call}: rank {rank} stopped with this error. {notice.text}"
+                passed_on = _KINDS.get(notice.kind, ExchangeError)(message, notice.culprit)
+        return passed_on or ExchangeTimeoutError(
             f"{self.call}: rank {', rank '.join(map(str, ranks))} did not take part within {self.timeout_secs} s. "
             "Every rank must make the same calls in the same order. If it is only slow, raise timeout=.",
             ranks[0] if ranks else None,
         )
+
+    def _fate_of(self, rank: int) -> str:
+        if self.presence.state(rank) == State.LEFT:
+            return "has destroyed its buffer"
+        pid = self.presence.pids.get(rank)
+        return "died, or its connection broke" if pid is None else f"(pid {pid}) died"
