@@ -1,51 +1,16 @@
-// The Python binding. It trusts its caller, deep_ep_py/kernels/cpu.py, for every address and size.
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
-#include <string>
-#include <utility>
-
+// The Python binding of the exchange.
+#include "binding.h"
 #include "combine.h"
 #include "dispatch.h"
 
-namespace py = pybind11;
-
 namespace deep_ep {
 namespace {
-
-// Reads a flat tuple of integers as a struct of as many words.
-template <class Struct>
-Struct from_words(const py::tuple& tuple) {
-  Word words[sizeof(Struct) / sizeof(Word)];
-  if (tuple.size() != std::size(words)) throw py::value_error("deep_ep_py._native is out of date: build it again");
-  for (size_t i = 0; i < std::size(words); ++i) {
-    words[i] = PyLong_AsLongLong(PyTuple_GET_ITEM(tuple.ptr(), i));
-    if (words[i] == -1 && PyErr_Occurred()) throw py::error_already_set();
-  }
-  Struct result;
-  std::memcpy(&result, words, sizeof result);
-  return result;
-}
 
 template <class T>
 std::vector<T*> as_pointers(const std::vector<uintptr_t>& addresses) {
   std::vector<T*> pointers;
   for (const uintptr_t address : addresses) pointers.push_back(reinterpret_cast<T*>(address));
   return pointers;
-}
-
-// The row kernels that this processor can run, fastest first.
-std::vector<std::pair<std::string, const RowKernels*>> runnable_rows() {
-  std::vector<std::pair<std::string, const RowKernels*>> sets;
-#if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl")) {
-    sets.emplace_back("avx512", &kAvx512Rows);
-  }
-  if (__builtin_cpu_supports("avx2")) sets.emplace_back("avx2", &kAvx2Rows);
-#endif
-  sets.emplace_back("baseline", &kBaselineRows);
-  return sets;
 }
 
 template <class StepType, class Format>
@@ -103,6 +68,8 @@ PYBIND11_MODULE(_native, module) {
       });
   bind_step<DispatchStep, DispatchFormat>(module, "DispatchStep");
   bind_step<CombineStep, CombineFormat>(module, "CombineStep");
+  bind_pages(module);
+  bind_placement(module);
 }
 
 }  // namespace deep_ep

@@ -60,6 +60,7 @@ bool Peers::acquire(Word offset, Word value, Word* wait_stats) const {
     for (int peer = 0; peer < size(); ++peer) {
       if (!missing[peer]) continue;
       if (wait_stats) wait_stats[peer] += waited_ns;
+      missing[2 * size() + peer] += waited_ns;
       if (__atomic_load_n(reinterpret_cast<Word*>(base(rank_) + offset + peer * kLineBytes), __ATOMIC_ACQUIRE) >=
           value) {
         missing[peer] = 0;

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from deep_ep_py import layout
 from deep_ep_py.config import MAX_SMS, Config
-from deep_ep_py.endpoint import Endpoint
 from deep_ep_py.events import Event, EventHandle, EventOverlap
 from deep_ep_py.exchange.checks import ID_DTYPES, check_int, check_tensor
 from deep_ep_py.exchange.high_throughput import DispatchMode, Room, Route, Tokens
@@ -20,6 +19,7 @@ from deep_ep_py.exchange.low_latency import LowLatencyHandle
 from deep_ep_py.exchange.session import Session, settle_options
 from deep_ep_py.layout import Cast
 from deep_ep_py.links.bootstrap import Bootstrap
+from deep_ep_py.masking import Masking
 from deep_ep_py.options import Options
 
 Hook = Callable[[], None]
@@ -32,10 +32,11 @@ class DispatchHandle(NamedTuple):
     route: Route
 
 
-class Buffer(Endpoint):
+class Buffer(Masking):
     """Moves tokens to their experts' ranks and back. Every rank of the group makes the same calls in the same order.
 
     `num_rdma_bytes` holds low-latency calls and `num_nvl_bytes` high-throughput calls, whatever link carries them.
+    With `enable_shrink`, a lost rank is masked and the others go on.
     `comm` is an mpi4py communicator, used if `group` is None. `device` defaults to the current CUDA device if there
     is one, else the CPU. `timeout` (seconds) and `link` override `options`, which defaults to `Options.load()`.
     """
@@ -61,13 +62,13 @@ class Buffer(Endpoint):
         options: Options | None = None,
         use_fabric: bool = False,
     ) -> None:
-        if enable_shrink:
-            raise ValueError("enable_shrink is not supported: a lost rank ends the exchange with a RankLostError.")
         self.num_nvl_bytes = check_int("num_nvl_bytes", num_nvl_bytes, 0, layout.MAX_BUFFER_BYTES)
         self.num_rdma_bytes = check_int("num_rdma_bytes", num_rdma_bytes, 0, layout.MAX_BUFFER_BYTES)
         options = settle_options(options, timeout, link)
         bootstrap = Bootstrap(group, comm, options.timeout_secs)
-        super().__init__(Session(bootstrap, self.num_rdma_bytes, self.num_nvl_bytes, device, options))
+        super().__init__(
+            Session(bootstrap, self.num_rdma_bytes, self.num_nvl_bytes, device, options, bool(enable_shrink))
+        )
         self.group = comm if group is None else group
         self.group_size = bootstrap.num_ranks
         self.low_latency_mode = low_latency_mode
@@ -229,14 +230,14 @@ class Buffer(Endpoint):
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, EventOverlap]:
         """Counts this rank's tokens. Nothing is sent.
 
-        Returns tokens per rank (int32 [R]), None, tokens per expert (int32 [E]), `is_token_in_rank` (bool [T, R]) and
-        an event.
+        Returns tokens per rank (int32 [R]), per host (int32, or None on one host), per expert (int32 [E]),
+        `is_token_in_rank` (bool [T, R]) and an event.
         """
         session = self._session
-        (per_rank, per_expert, in_rank), event = session.run(
+        counts, event = session.run(
             "get_dispatch_layout", session.routing.count, (topk_idx, num_experts), async_finish, (previous_event,)
         )
-        return per_rank, None, per_expert, in_rank, event
+        return *counts, event
 
     def dispatch(
         self,

@@ -1,6 +1,6 @@
 """What `Buffer` and `ElasticBuffer` have in common."""
 
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -23,11 +23,9 @@ class Endpoint:
         """Waits for the calls queued on a GPU, and raises what they reported. CPU calls have raised already."""
         self._session.synchronize()
 
-    def stats(self) -> dict[str, list]:
-        """For each rank: "links" has what carries data to it, and "network_bytes" what the torch link has sent."""
-        link = self._session.link
-        sent = {} if link.relay is None else link.relay.bytes_sent()
-        return {"links": list(link.names), "network_bytes": [sent.get(rank, 0) for rank in range(len(link.names))]}
+    def stats(self) -> dict[str, Any]:
+        """Which link reaches each rank, why, and the bytes that each has carried. `docs/hosts.md` lists the keys."""
+        return self._session.stats()
 
     def get_comm_stream(self) -> torch.Stream:
         """The stream on which asynchronous calls run."""

@@ -11,7 +11,7 @@ _FILE_VARIABLE = "DEEP_EP_OPTIONS_FILE"
 _MAX_TIMEOUT_SECS = 10**7
 _CHOICES = {
     "kernels": ("auto", "native", "triton"),
-    "link": ("auto", "torch", "nvshmem"),
+    "link": ("auto", "torch", "nixl", "nvshmem"),
     "instruction_set": ("auto", "avx512", "avx2", "baseline"),
 }
 

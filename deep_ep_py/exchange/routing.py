@@ -23,7 +23,7 @@ class RoutingCounter:
 
         self._step = step
 
-    def count(self, topk_idx: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    def count(self, topk_idx: Tensor, num_experts: int) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
         """Returns tokens per rank (int32 [R]), per expert (int32 [E]), and each token's ranks (bool [T, R])."""
         device = self._device
         num_topk, num_experts = check_ids(topk_idx, "num_tokens", num_experts, device.device)
@@ -37,4 +37,4 @@ class RoutingCounter:
         args = CountArgs(num_tokens, address_of("topk_idx", topk_idx), topk_idx.itemsize, *addresses)
         if self._step(num_experts, num_topk)(args):
             self._watch.raise_reported()
-        return outputs
+        return outputs[0], None, outputs[1], outputs[2]

@@ -11,7 +11,7 @@ _PERIOD_SECS = 0.1
 class Sentry:
     def __init__(self, presence: Presence, report: memoryview, num_ranks: int) -> None:
         self._stopped = threading.Event()
-        gone_words = report[Report.MISSING + num_ranks :]
+        gone_words = report[Report.MISSING + num_ranks :][:num_ranks]
         self._thread = threading.Thread(target=self._watch, args=(presence, gone_words), name="deep_ep_py", daemon=True)
         self._thread.start()
 

@@ -49,7 +49,11 @@ class Session:
         high_throughput_bytes: int,
         device: torch.device | str | int | None,
         options: Options,
+        can_shrink: bool = False,
     ) -> None:
+        if can_shrink:
+            raise ValueError("enable_shrink is not supported: a lost rank ends the exchange with a RankLostError.")
+        self.options = options
         self.rank, self.num_ranks = bootstrap.rank, check_int("The number of ranks", bootstrap.num_ranks, 1, MAX_RANKS)
         self.torch_device = place = resolve_device(device)
         for _ in range(len(_postponed)):
@@ -62,7 +66,7 @@ class Session:
         self.local_ranks = list(presence.pids)
         link = links.connect(bootstrap, presence, place, layout, options.link)
         self.device = open_device(place, presence.num_cores, options.kernels)
-        report = self.device.host_words(Report.MISSING + 2 * self.num_ranks)
+        report = self.device.host_words(Report.MISSING + 3 * self.num_ranks)
         site = Site(self.rank, layout, link, presence.sleeper_addresses(), report, presence.num_cores > 0)
         try:
             self._kernels = bootstrap.together(lambda: open_kernels(site, place, options))
@@ -72,6 +76,8 @@ class Session:
             link.free()
             raise
         self._watch = Watch(presence, report, link.memory, options.timeout_secs)
+        self.waited_ns = self._watch.report[Report.MISSING + 2 * self.num_ranks :]
+        """For each rank, how long this one has waited for it in all. GPU kernels add to it as they run."""
         if not self._kernels.is_synchronous:
             self._watch.post_sentry()
 
@@ -130,6 +136,11 @@ class Session:
         if not self._links:
             raise ExchangeError("The buffer has been destroyed.")
         return self._links[0]
+
+    def stats(self) -> dict[str, Any]:
+        link = self.link
+        sent = {} if link.relay is None else link.relay.bytes_sent()
+        return {"links": list(link.names), "network_bytes": [sent.get(rank, 0) for rank in range(len(link.names))]}
 
     def synchronize(self) -> None:
         self.run("synchronize", self._lanes[0].await_device)

@@ -21,7 +21,7 @@ class Watch:
         self.presence = presence
         self.report = report.numpy().data.cast("B").cast("q")
         self.timeout_secs = timeout_secs
-        self.num_ranks = (len(self.report) - Report.MISSING) // 2
+        self.num_ranks = (len(self.report) - Report.MISSING) // 3
         self.call = ""  # the name of the latest call, for errors
         self.num_sends = 0  # on all lanes: ranks make the same calls, so it says how far each has got
         self.is_mid_call = False  # whether the running call has taken a step

@@ -105,7 +105,8 @@ class Report(IntEnum):
     FAULT = 0  # a code and three values
     REFUSAL = 4  # likewise, for a bad argument
     # [R], written by a kernel that gives up. Then come [R] "gone" words, written by the host: a kernel gives up on a
-    # rank whose word is above the buffer's count of resets.
+    # rank whose word is above the buffer's count of resets. Last come [R] running totals of the nanoseconds waited
+    # for each rank.
     MISSING = 8
 
 
