@@ -5,6 +5,7 @@ from typing import Any, Self
 import torch
 
 from deep_ep_py.exchange.session import Session
+from deep_ep_py.trace import open_recorder
 
 
 class Endpoint:
@@ -14,10 +15,14 @@ class Endpoint:
         self._session = session
         self.rank = session.rank
         self.device = session.torch_device
+        self.recorder = open_recorder(session.options, session.rank, session.num_ranks)
+        """This rank's operation log, or None if `trace_dir` is not set."""
 
     def destroy(self) -> None:
         """Frees the buffer, and waits for no other rank's call. It also happens when the last reference goes."""
         self._session.destroy()
+        if self.recorder is not None:
+            self.recorder.close()
 
     def synchronize(self) -> None:
         """Waits for the calls queued on a GPU, and raises what they reported. CPU calls have raised already."""

@@ -1,0 +1,65 @@
+"""What the writer and the reader of a log agree on. `docs/tracing.md` describes it for other programs."""
+
+import base64
+import json
+import re
+import secrets
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+
+FORMAT = "deep_ep_py trace"
+VERSION = 1
+
+_FILE_NAME = re.compile(r"deep-ep-(\d{8}T\d{6}Z-[0-9a-f]{8})-rank(\d+)-(\d+)\.jsonl(\.gz)?", re.ASCII)
+
+
+class FileName(NamedTuple):
+    run: str
+    rank: int
+    part: int
+    is_compressed: bool = False
+
+    @classmethod
+    def parse(cls, name: str) -> "FileName | None":
+        found = _FILE_NAME.fullmatch(name)
+        return cls(found[1], int(found[2]), int(found[3]), bool(found[4])) if found else None
+
+    def __str__(self) -> str:
+        return f"deep-ep-{self.run}-rank{self.rank}-{self.part:06}.jsonl{'.gz' * self.is_compressed}"
+
+
+def new_run_name() -> str:
+    return f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{secrets.token_hex(4)}"
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, range | set | frozenset):
+        return list(value)
+    return value.tolist() if hasattr(value, "tolist") else str(value).removeprefix("torch.")
+
+
+_encode = json.JSONEncoder(separators=(",", ":"), default=_plain, check_circular=False).encode
+
+
+def members(fields: dict[str, Any]) -> bytes:
+    """A JSON object without its braces."""
+    return _encode(fields)[1:-1].encode()
+
+
+def pack_ids(ids: np.ndarray, num_experts: int) -> bytes:
+    """Base64 of the fewest bytes that tell the picks apart. Whatever picks no expert becomes `num_experts` or more."""
+    ids = np.minimum(ids.view(f"u{ids.itemsize}"), num_experts)
+    return base64.b64encode(ids.astype(np.min_scalar_type(ids.max(initial=0)).newbyteorder("<")).tobytes())
+
+
+def unpack_ids(text: str, num_tokens: int, num_topk: int, num_experts: int) -> np.ndarray:
+    """int64 [T, K], with -1 for no expert."""
+    data, count = base64.b64decode(text, validate=True), num_tokens * num_topk
+    width = len(data) // count if count else 1
+    if width not in (1, 2, 4) or len(data) != width * count:
+        raise ValueError(f"ids has {len(data)} bytes, which does not fit {num_tokens} tokens of {num_topk} picks")
+    ids = np.frombuffer(data, f"<u{width}").astype(np.int64).reshape(num_tokens, num_topk)
+    ids[ids >= num_experts] = -1
+    return ids

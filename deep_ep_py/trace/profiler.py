@@ -1,0 +1,12 @@
+"""Names for calls in `torch.profiler`."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+from torch.autograd import profiler
+
+_NOTHING = nullcontext()
+
+
+def span(name: str) -> AbstractContextManager:
+    """`with span("kv_push"):` shows as `deep_ep::kv_push` in `torch.profiler`. With no profiler on it does nothing."""
+    return profiler.record_function(f"deep_ep::{name}") if profiler._is_profiler_enabled else _NOTHING
