@@ -36,7 +36,7 @@ class CombineStep : Step {
   // combine_send.cpp
   bool match_picks(const CombineArgs& args);
   bool plan_message(int peer, Word sequence, Word round, const CombineArgs& args);
-  bool plan_entry(Word index, char* slot, char* record, const CombineArgs& args);
+  bool plan_entry(Word index, char* pick_rows, char* record, const CombineArgs& args);
   void write_messages(const CombineArgs& args) const;
 
   // combine_receive.cpp
@@ -68,7 +68,7 @@ class CombineStep : Step {
     return row >= 0 && row < args.num_rows ? args.x + row * format_.token_bytes : nullptr;
   }
   Choice* saved_choices(Word sequence, const CombineArgs& args) const {
-    return reinterpret_cast<Choice*>(lane_.slot(rank_, sequence) +
+    return reinterpret_cast<Choice*>(lane_.pick_rows(rank_, rank_, sequence) +
                                      args.round_tokens * num_topk_ * format_.record_bytes);
   }
 

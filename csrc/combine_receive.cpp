@@ -31,7 +31,7 @@ bool CombineStep::plan_by_pick(Word sequence, const CombineArgs& args) {
       returned_[k] = nullptr;
       if (ids[k] < 0) continue;
       const int peer = owner_[ids[k]];
-      returned_[k] = lane_.slot(rank_, sequence) + return_rows_[peer]++ * format_.record_bytes;
+      returned_[k] = lane_.pick_rows(rank_, peer, sequence) + return_rows_[peer]++ * format_.record_bytes;
       if (!skips_slot(peer, args)) continue;
       if (own_entry >= args.num_entries) return false;
       returned_[k] = row_of(entry_of(own_entry, args)[kPicksAt + k], args);
@@ -42,7 +42,7 @@ bool CombineStep::plan_by_pick(Word sequence, const CombineArgs& args) {
       const Choice choice = *choices++;
       if (choice.column == -1) continue;
       if (choice.column < 0 || choice.column >= num_topk_ || !returned_[choice.column]) return false;
-      sums_.add(returned_[choice.column], choice.weight);
+      if (!peers_.is_masked(owner_[ids[choice.column]])) sums_.add(returned_[choice.column], choice.weight);
     }
     sums_.close(args.out + token * format_.token_bytes);
   }
@@ -57,7 +57,7 @@ bool CombineStep::plan_by_rank(Word sequence, Word round, const CombineArgs& arg
     const int32_t* ids = picks_of(args.sent, token);
     ranks_.clear();
     for (Word k = 0; k < num_topk_; ++k) {
-      if (ids[k] >= 0) ranks_.push_back(owner_[ids[k]]);
+      if (ids[k] >= 0 && !peers_.is_masked(owner_[ids[k]])) ranks_.push_back(owner_[ids[k]]);
     }
     std::sort(ranks_.begin(), ranks_.end());
     ranks_.erase(std::unique(ranks_.begin(), ranks_.end()), ranks_.end());

@@ -45,7 +45,7 @@ bool CombineStep::send(int ticket, Word round, const CombineArgs& args) {
   counts_.assign(num_ranks_, 0);
   for (int i = 1; i <= num_ranks_; ++i) {
     const int peer = (rank_ + i) % num_ranks_;
-    if (!plan_message(peer, sequence, round, args)) return peers_.fail(kCorrupt, peer);
+    if (!peers_.is_masked(peer) && !plan_message(peer, sequence, round, args)) return peers_.fail(kCorrupt, peer);
   }
   write_messages(args);
   lane_.post(sequence, ticket, counts_.data(), extents_.data(),
@@ -82,9 +82,10 @@ bool CombineStep::plan_message(int peer, Word sequence, Word round, const Combin
   const Word count = counts_[peer] = find_entry(peer, (round + 1) * args.round_tokens, args) - begin;
   if (count < 0 || count > args.round_tokens) return false;
   const size_t first_sum = sums_.outs.size();
+  char* const pick_rows = lane_.pick_rows(peer, rank_, sequence);
   for (Word i = 0; i < count; ++i) {
     char* record = lane_.part(peer, rank_, sequence) + i * format_.record_bytes;
-    if (!skips_slot(peer, args) && !plan_entry(begin + i, lane_.slot(peer, sequence), record, args)) return false;
+    if (!skips_slot(peer, args) && !plan_entry(begin + i, pick_rows, record, args)) return false;
     if (!returns_weights()) continue;
     const int32_t* rows = entry_of(begin + i, args) + kPicksAt;
     float* weights = reinterpret_cast<float*>(record + format_.extras_offset);
@@ -104,8 +105,8 @@ bool CombineStep::plan_message(int peer, Word sequence, Word round, const Combin
   return true;
 }
 
-// Lists what one received token sends back: each pick's row into `slot`, or one row into `record`.
-bool CombineStep::plan_entry(Word index, char* slot, char* record, const CombineArgs& args) {
+// Lists what one received token sends back: each pick's row into `pick_rows`, or one row into `record`.
+bool CombineStep::plan_entry(Word index, char* pick_rows, char* record, const CombineArgs& args) {
   if (route_.rows == kByRank) {
     if (index >= args.num_rows) return false;
     sums_.add(row_of(index, args), 1);
@@ -123,7 +124,7 @@ bool CombineStep::plan_entry(Word index, char* slot, char* record, const Combine
     sums_.add(row, route_.rows == kPadded && !format_.by_pick ? as_float(rows[num_topk_ + k]) : 1);
     if (!format_.by_pick) continue;
     if (return_row < 0 || return_row >= args.round_tokens * num_topk_) return false;
-    sums_.close(slot + return_row++ * format_.record_bytes);
+    sums_.close(pick_rows + return_row++ * format_.record_bytes);
   }
   if (!format_.by_pick) sums_.close(record);
   return true;

@@ -20,11 +20,17 @@ enum Fault : Word {
   kMismatch = 3,
   kCorrupt,
   kTooManyRows,
-  kBadId = 7,
+  kBadId = 8,
   kNotDispatched,
   kWeightChanged,
 };
-enum ReportWord : Word { kFaultAt = 0, kRefusalAt = 4, kMissingAt = 8 };
+enum ReportWord : Word { kFaultAt = 0, kRefusalAt = 4, kPositionAt = 8, kColumnsAt = 16 };
+enum Column : Word { kMissing, kWaitedNs };
+enum Wait : Word { kNeighbours, kMessages, kCredit };
+
+struct Control {
+  Word meetings, failed, refused, resets, sends;
+};
 
 struct LaneLayout {
   Word offset, credits_offset, counters_offset, head_bytes, part_bytes, slot_bytes;
@@ -57,7 +63,8 @@ struct Counters {
 
 struct RouteFormat {
   Word rank, num_ranks, num_experts, num_local_experts, num_topk, rows;
-  Word max_tokens_at, rank_ends_at, expert_counts_at, expert_ends_at, matrix_at, cursors_at, tokens_at, entry_words;
+  Word max_tokens_at, rank_ends_at, expert_counts_at, expert_ends_at, matrix_at, headers_at, cursors_at;
+  Word tokens_at, entry_words;
 };
 
 // The words of a record's head, and of an entry in a route's received block. K picks and K weights follow.
@@ -101,7 +108,8 @@ struct DispatchArgs {
   const int32_t* origin;
   Word* recv_topk_idx;
   float* recv_topk_weights;
-  Word alignment, zero_padding, token_bound;
+  Word alignment, zero_padding, token_bound, only_counts;
+  const int32_t* agreed;
 };
 
 struct CombineArgs {

@@ -8,7 +8,10 @@ namespace deep_ep {
 class DispatchStep : Step {
  public:
   DispatchStep(const Peers& peers, const LaneLayout& layout, const RowKernels& rows, const DispatchFormat& format)
-      : Step(peers, layout, rows, format.route), format_(format) {}
+      : Step(peers, layout, rows, format.route),
+        format_(format),
+        header_words_(1 + num_ranks_ + route_.num_local_experts),
+        headers_(route_.rows == kPadded ? num_ranks_ * header_words_ : 0) {}
 
   using Args = DispatchArgs;
   bool send(int ticket, Word round, const DispatchArgs& args);
@@ -28,7 +31,9 @@ class DispatchStep : Step {
   void write_payloads(Word begin, Word end, const DispatchArgs& args) const;
 
   // dispatch_receive.cpp
-  bool read_headers(Word sequence, const DispatchArgs& args, Word& num_rows);
+  int32_t* kept_header(int source, const DispatchArgs& args);
+  void keep_headers(Word sequence, const DispatchArgs& args);
+  bool read_headers(const DispatchArgs& args, Word& num_rows);
   bool place_records(int source, Word sequence, const DispatchArgs& args);
   bool place_picks(const int32_t* head, int32_t* entry, int32_t* cursors, Move move, const DispatchArgs& args);
   void copy_payloads(const DispatchArgs& args) const;
@@ -41,7 +46,8 @@ class DispatchStep : Step {
   }
 
   const DispatchFormat format_;
-  std::vector<int32_t> counts_, return_rows_, record_ends_, tally_;
+  const Word header_words_;
+  std::vector<int32_t> headers_, counts_, return_rows_, record_ends_, tally_;
   std::vector<char*> records_;
   std::vector<Move> moves_, sorted_moves_;
 };

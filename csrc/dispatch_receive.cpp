@@ -38,8 +38,10 @@ bool DispatchStep::receive(int phases, int ticket, Word round, const DispatchArg
   const Word sequence = lane_.sequence_of(ticket);
   if (!lane_.await_messages(sequence, args.wait_stats)) return false;
   Word rows_needed = 0;
-  if (round == 0 && !read_headers(sequence, args, rows_needed)) return false;
+  if (route_.rows == kPadded || (phases & kPeek)) keep_headers(sequence, args);
+  if (round == 0 && !read_headers(args, rows_needed)) return false;
   if (!(phases & kReceive)) return true;
+  if (args.only_counts) return lane_.give_credit(sequence), true;
   if (rows_needed > args.num_rows) return peers_.fail(kTooManyRows, rows_needed, args.num_rows);
   const Word num_entries = args.sent[route_.rank_ends_at + num_ranks_ - 1];
   if (num_entries > args.num_entries) return peers_.fail(kTooManyRows, num_entries, args.num_entries);
@@ -61,19 +63,34 @@ bool DispatchStep::receive(int phases, int ticket, Word round, const DispatchArg
   return true;
 }
 
+int32_t* DispatchStep::kept_header(int source, const DispatchArgs& args) {
+  return (route_.rows == kPadded ? headers_.data() : args.sent + route_.headers_at) + source * header_words_;
+}
+
+// The headers fix every row's place. A rank that is masked later keeps its rows, also when the routing is repeated.
+void DispatchStep::keep_headers(Word sequence, const DispatchArgs& args) {
+  for (int source = 0; source < num_ranks_; ++source) {
+    int32_t* header = kept_header(source, args);
+    if (!peers_.is_masked(source)) {
+      std::memcpy(header, lane_.part(rank_, source, sequence), 4 * header_words_);
+    } else if (args.origin) {
+      std::copy_n(args.origin + (header - args.sent), header_words_, header);
+    } else {
+      std::fill_n(header, header_words_, 0);
+    }
+  }
+}
+
 // Fills the route's counts, and points each source's cursors at its first rows.
-bool DispatchStep::read_headers(Word sequence, const DispatchArgs& args, Word& num_rows) {
-  const Word num_local = route_.num_local_experts, header_words = 1 + num_ranks_ + num_local;
+bool DispatchStep::read_headers(const DispatchArgs& args, Word& num_rows) {
+  const Word num_local = route_.num_local_experts;
   int32_t* const route = args.sent;
   int32_t* const counts = route + route_.expert_counts_at;
   std::fill_n(counts, num_local, 0);
-  tally_.resize(num_ranks_ * header_words);
   Word max_tokens = 0, num_entries = 0;
   for (int source = 0; source < num_ranks_; ++source) {
-    int32_t* header = &tally_[source * header_words];
-    std::memcpy(header, lane_.part(rank_, source, sequence), 4 * header_words);
-    const uint32_t num_tokens = header[0], top = *std::max_element(reinterpret_cast<uint32_t*>(header),
-                                                                   reinterpret_cast<uint32_t*>(header) + header_words);
+    const uint32_t* header = reinterpret_cast<uint32_t*>(kept_header(source, args));
+    const uint32_t num_tokens = header[0], top = *std::max_element(header, header + header_words_);
     if (top > num_tokens || num_tokens > (route_.rows == kPadded ? args.round_tokens : INT32_MAX / num_ranks_)) {
       return peers_.fail(kCorrupt, source);
     }
@@ -92,7 +109,7 @@ bool DispatchStep::read_headers(Word sequence, const DispatchArgs& args, Word& n
   for (Word expert = 0; expert < num_local; ++expert) {
     Word within = 0;
     for (int source = 0; source < num_ranks_; ++source) {
-      const Word count = tally_[source * header_words + 1 + num_ranks_ + expert];
+      const Word count = kept_header(source, args)[1 + num_ranks_ + expert];
       route[route_.cursors_at + source * (num_local + 1) + expert] = start + within;
       if (args.layout_range) args.layout_range[expert * num_ranks_ + source] = within << 32 | count;
       within += count;

@@ -9,7 +9,7 @@ bool DispatchStep::send(int ticket, Word round, const DispatchArgs& args) {
 
   if (round == 0) write_headers(sequence, args);
   const Word begin = std::min(round * args.round_tokens, args.num_tokens);
-  const Word end = std::min(begin + args.round_tokens, args.num_tokens);
+  const Word end = args.only_counts ? begin : std::min(begin + args.round_tokens, args.num_tokens);
   write_record_heads(sequence, begin, end, args);
   write_payloads(begin, end, args);
   for (int peer = 0; peer < num_ranks_; ++peer) {
@@ -37,7 +37,7 @@ void DispatchStep::write_headers(Word sequence, const DispatchArgs& args) {
   const auto per_expert = tally_.begin() + num_ranks_;
   for (int peer = 0; peer < num_ranks_; ++peer) {
     int32_t* header = reinterpret_cast<int32_t*>(lane_.part(peer, rank_, sequence));
-    header[0] = args.num_tokens;
+    header[0] = args.agreed ? args.agreed[route_.max_tokens_at] : args.num_tokens;
     std::copy(tally_.begin(), per_expert, header + 1);
     std::copy(per_expert + first_expert_[peer], per_expert + first_expert_[peer + 1], header + 1 + num_ranks_);
   }

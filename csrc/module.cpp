@@ -51,9 +51,9 @@ PYBIND11_MODULE(_native, module) {
       py::call_guard<py::gil_scoped_release>());
   py::class_<Peers>(module, "Peers")
       .def(py::init([](int rank, const std::vector<uintptr_t>& bases, const std::vector<uintptr_t>& sleepers,
-                       uintptr_t report, Word control_offset, Word busy_ns) {
+                       uintptr_t report, Word control_offset, bool can_shrink, Word busy_ns) {
         return new Peers(rank, as_pointers<char>(bases), as_pointers<int32_t>(sleepers),
-                         reinterpret_cast<Word*>(report), control_offset, busy_ns);
+                         reinterpret_cast<Word*>(report), control_offset, can_shrink, busy_ns);
       }))
       .def("meet", &Peers::meet, py::call_guard<py::gil_scoped_release>());
   py::class_<Router>(module, "Router")

@@ -56,6 +56,7 @@ class Router {
   // Where the rows that each rank returns by pick begin: ranks in order, and within a rank, picks in order.
   void find_return_rows(const int32_t* sent, Word num_tokens, std::vector<int32_t>& first) const {
     first.assign(num_ranks_ + 1, 0);
+    if (peers_.can_shrink()) return;  // each rank has rows of its own
     for (Word token = 0; token < num_tokens; ++token) {
       const int32_t* ids = picks_of(sent, token);
       for (Word k = 0; k < num_topk_; ++k) {

@@ -36,31 +36,34 @@ void wake(int32_t* sleeper) {
 }
 
 Peers::Peers(int rank, std::vector<char*> bases, std::vector<int32_t*> sleepers, Word* report, Word control_offset,
-             Word busy_ns)
+             bool can_shrink, Word busy_ns)
     : rank_(rank),
       bases_(std::move(bases)),
       sleepers_(std::move(sleepers)),
       report_(report),
       control_offset_(control_offset),
-      busy_ns_(busy_ns) {}
+      busy_ns_(busy_ns),
+      mask_(can_shrink ? reinterpret_cast<Word*>(base(rank) + control_offset + (1 + size()) * kLineBytes) : nullptr) {}
 
 void Peers::release(Word offset, Word value) const {
-  for (char* base : bases_) __atomic_store_n(reinterpret_cast<Word*>(base + offset), value, __ATOMIC_RELEASE);
+  for (int peer = 0; peer < size(); ++peer) {
+    if (!is_masked(peer)) __atomic_store_n(reinterpret_cast<Word*>(base(peer) + offset), value, __ATOMIC_RELEASE);
+  }
   // Pairs with the fence in acquire(): either the sleeper sees the word, or this rank sees the sleeper.
   __atomic_thread_fence(__ATOMIC_SEQ_CST);
   for (int32_t* sleeper : sleepers_) wake(sleeper);
 }
 
-bool Peers::acquire(Word offset, Word value, Word* wait_stats) const {
-  Word* missing = report_ + kMissingAt;
-  std::fill_n(missing, size(), 1);
-  int num_missing = size();
+bool Peers::acquire(Wait wait, Word offset, Word value, Word* wait_stats) const {
+  Word *missing = report_ + kColumnsAt + kMissing * size(), *totals = report_ + kColumnsAt + kWaitedNs * size();
+  int num_missing = 0;
+  for (int peer = 0; peer < size(); ++peer) num_missing += missing[peer] = !is_masked(peer);
   // Each rank that is still missing is charged the time since the last look.
   const auto look = [&](Word waited_ns) {
     for (int peer = 0; peer < size(); ++peer) {
       if (!missing[peer]) continue;
       if (wait_stats) wait_stats[peer] += waited_ns;
-      missing[2 * size() + peer] += waited_ns;
+      totals[peer] += waited_ns;
       if (__atomic_load_n(reinterpret_cast<Word*>(base(rank_) + offset + peer * kLineBytes), __ATOMIC_ACQUIRE) >=
           value) {
         missing[peer] = 0;
@@ -88,6 +91,8 @@ bool Peers::acquire(Word offset, Word value, Word* wait_stats) const {
     const Word now = now_ns();
     if (look(now - std::exchange(last, now))) return true;
   }
+  report_[kPositionAt] = control().resets;
+  report_[kPositionAt + 1] = 3 * control().sends + wait;
   return fail(kWaiting);
 }
 
@@ -98,30 +103,35 @@ bool Peers::fail(Fault fault, Word a, Word b, Word c) const {
 }
 
 int Peers::meet(int phases) const {
-  Word& meetings = *reinterpret_cast<Word*>(base(rank_) + control_offset_);
   const Word lines = control_offset_ + kLineBytes;
-  if (phases & kSend) release(lines + rank_ * kLineBytes, ++meetings);
-  return !(phases & kReceive) || acquire(lines, meetings) ? 0 : kReceive;
+  if (phases & kSend) {
+    ++control().sends;
+    release(lines + rank_ * kLineBytes, ++control().meetings);
+  }
+  return !(phases & kReceive) || acquire(kMessages, lines, control().meetings) ? 0 : kReceive;
 }
 
-bool Lane::await_credit(Word sequence) const { return peers_.acquire(credits_offset(sequence), sequence - 2); }
+bool Lane::await_credit(Word sequence) const { return peers_.acquire(kCredit, credits_offset(sequence), sequence - 2); }
 
 void Lane::post(Word sequence, int ticket, const int32_t* counts, const Extent* extents, const Terms& terms) const {
   for (int peer = 0; peer < peers_.size(); ++peer) {
+    if (peers_.is_masked(peer)) continue;
     Line& theirs = line(peer, peers_.rank(), sequence);
     theirs.count = counts[peer];
     theirs.terms = terms;
     theirs.extent = extents[peer];
   }
+  ++peers_.control().sends;
   counters().sent = counters().tickets[ticket] = sequence;
   peers_.release(lines_offset(sequence) + peers_.rank() * kLineBytes, sequence);
 }
 
 bool Lane::await_messages(Word sequence, Word* wait_stats) const {
-  if (!peers_.acquire(lines_offset(sequence), sequence, wait_stats)) return false;
+  if (!peers_.acquire(kMessages, lines_offset(sequence), sequence, wait_stats)) return false;
   const int rank = peers_.rank();
   const Line& mine = line(rank, rank, sequence);
   for (int peer = 0; peer < peers_.size(); ++peer) {
+    if (peers_.is_masked(peer)) continue;
     const Line& theirs = line(rank, peer, sequence);
     if (theirs.sequence != sequence) return peers_.fail(kCorrupt, peer);
     if (std::memcmp(&theirs.terms, &mine.terms, sizeof(Terms))) {

@@ -1,6 +1,7 @@
 // Signal and wait between processes that map each other's buffers.
 #pragma once
 
+#include <utility>
 #include <vector>
 
 #include "contract.h"
@@ -15,18 +16,22 @@ class Peers {
  public:
   // `sleepers[r]` is the futex word on which rank r sleeps. A wait keeps its core for `busy_ns` before it sleeps.
   Peers(int rank, std::vector<char*> bases, std::vector<int32_t*> sleepers, Word* report, Word control_offset,
-        Word busy_ns);
+        bool can_shrink, Word busy_ns);
 
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(bases_.size()); }
   char* base(int peer) const { return bases_[peer]; }
+  Control& control() const { return *reinterpret_cast<Control*>(base(rank_) + control_offset_); }
+  bool can_shrink() const { return mask_; }
+  // The host sets the mask, between steps.
+  bool is_masked(int peer) const { return mask_ && mask_[peer]; }
 
   // Stores `value` at `offset` of every rank's buffer, after all that this rank has read or written so far.
   void release(Word offset, Word value) const;
 
   // Waits until each rank's word, one line after another from `offset` of this buffer, has reached `value`.
   // Gives up after a few milliseconds, so that Python can look for signals, deaths and the deadline.
-  bool acquire(Word offset, Word value, Word* wait_stats = nullptr) const;
+  bool acquire(Wait wait, Word offset, Word value, Word* wait_stats = nullptr) const;
 
   // Writes a report. Returns false, for the caller to pass on.
   bool fail(Fault fault, Word a = 0, Word b = 0, Word c = 0) const;
@@ -40,6 +45,7 @@ class Peers {
   std::vector<int32_t*> sleepers_;
   Word* report_;
   Word control_offset_, busy_ns_;
+  const Word* mask_;
 };
 
 // Two slots, used in turn by numbered calls.
@@ -53,9 +59,19 @@ class Lane {
   char* slot(int owner, Word sequence) const {
     return head(owner) + layout_.head_bytes + (sequence & 1) * layout_.slot_bytes;
   }
-  char* part(int owner, int sender, Word sequence) const { return slot(owner, sequence) + part_offset(sender); }
+  // What is meant for a masked rank goes to that rank's part of this rank's slot, which nobody reads.
+  char* part(int owner, int sender, Word sequence) const {
+    if (peers_.is_masked(owner)) std::swap(owner, sender);
+    return slot(owner, sequence) + part_offset(sender);
+  }
+  // Where the rows that `sender` returns by pick are numbered from.
+  char* pick_rows(int owner, int sender, Word sequence) const {
+    return peers_.can_shrink() ? part(owner, sender, sequence) : slot(owner, sequence);
+  }
   Word part_offset(int sender) const { return sender * layout_.part_bytes; }
-  Word count(int sender, Word sequence) const { return line(peers_.rank(), sender, sequence).count; }
+  Word count(int sender, Word sequence) const {
+    return peers_.is_masked(sender) ? 0 : line(peers_.rank(), sender, sequence).count;
+  }
 
   // Whether every rank has read the call that last used this call's slot.
   bool await_credit(Word sequence) const;

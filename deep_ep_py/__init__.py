@@ -8,7 +8,7 @@ import torch
 from deep_ep_py.buffer import Buffer
 from deep_ep_py.config import Config
 from deep_ep_py.elastic import ElasticBuffer, EPHandle
-from deep_ep_py.errors import ExchangeError, ExchangeTimeoutError, MismatchError, RankLostError
+from deep_ep_py.errors import EvictedError, ExchangeError, ExchangeTimeoutError, MismatchError, RankLostError
 from deep_ep_py.events import EventHandle, EventOverlap
 from deep_ep_py.options import Options
 
@@ -21,6 +21,7 @@ __all__ = [
     "ElasticBuffer",
     "EventHandle",
     "EventOverlap",
+    "EvictedError",
     "ExchangeError",
     "ExchangeTimeoutError",
     "MismatchError",

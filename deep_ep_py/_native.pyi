@@ -6,7 +6,14 @@ def release(base: int, stores: Sequence[tuple[int, int]], sleeper: int) -> None:
 
 class Peers:
     def __init__(
-        self, rank: int, bases: Sequence[int], sleepers: Sequence[int], report: int, control_offset: int, busy_ns: int
+        self,
+        rank: int,
+        bases: Sequence[int],
+        sleepers: Sequence[int],
+        report: int,
+        control_offset: int,
+        can_shrink: bool,
+        busy_ns: int,
     ) -> None: ...
     def meet(self, phases: int) -> int: ...
 

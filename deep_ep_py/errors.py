@@ -19,3 +19,7 @@ class ExchangeTimeoutError(ExchangeError):
 
 class MismatchError(ExchangeError):
     """Two ranks made different calls, or passed different values where they must agree."""
+
+
+class EvictedError(ExchangeError):
+    """Another rank has masked this one. `low_latency_clean_mask_buffer`, on every rank, takes it back."""

@@ -5,7 +5,9 @@ R ranks, E experts, L experts on this rank, K picks per token, H hidden size, C 
     buffer   | low-latency lane | high-throughput lane | control |
     lane     | recv-count lines [2, R] | credit lines [R] | counters | slot 0 | slot 1 |
     slot     | part 0 | ... | part R-1 |     a dispatch, or a combine by rank: one part per sender
-             | C * K rows | picks [C, K] |   a combine by pick: rows where the token's rank assigned them
+             | C * K rows | picks [C, K] |   a combine by pick: rows where the token's rank assigned them.
+                                             With `enable_shrink` each part is laid out like this.
+    control  | counters | barrier lines [R] | mask [R] |
     part     | header | record | record | ...                      (dispatch)
     record   | token, return row, ids [K], weights [K] | scales | payload |
 
@@ -91,7 +93,13 @@ class Control(IntEnum):
     MEETINGS = 0
     FAILED = 1  # a GPU kernel failed, so later ones do nothing
     REFUSED = 2  # a program of the running GPU kernel has reported a bad argument
-    RESETS = 3
+    RESETS = 3  # a mask reset moves it to the next multiple of GENERATION
+    SENDS = 4  # on all lanes and barriers, since the last reset: ranks make the same calls, so it says who is ahead
+    ENTERED = 5  # programs of the running GPU kernel that have come to its wait, of which the first may mask ranks
+    IS_DECIDED = 6  # whether that one is done
+
+
+GENERATION = 1 << 40
 
 
 class Frame(IntEnum):
@@ -109,7 +117,7 @@ FRAME_BYTES = 256 << 10
 
 
 class Status(IntEnum):
-    """The int64 words of a status page. The text of the rank's error follows them."""
+    """The int64 words of a status page. A byte for each rank that it has masked follows, then its error's text."""
 
     SLEEPER = 0  # a futex, on a line of its own, as every send reads it
     HAS_ENDED = 16  # 1 if it has left, 2 if its connection broke
@@ -117,10 +125,13 @@ class Status(IntEnum):
     CULPRIT = 18
     RESETS = 19  # as of the error
     HEARTBEAT = 20
-    POSITION = 21
+    POSITION = 21  # two words: resets, then steps since
+    GENERATION = 23  # the last mask reset that it took part in
+    ROLL_CALL = 24  # the mask reset that it has come to
 
 
-STATUS_TEXT_OFFSET = 2 * LINE_BYTES
+STATUS_MASK_OFFSET = 2 * LINE_BYTES
+STATUS_TEXT_OFFSET = STATUS_MASK_OFFSET + MAX_RANKS
 
 
 @dataclass(frozen=True)
@@ -130,6 +141,7 @@ class LaneLayout:
     num_ranks: int
     offset: int
     num_bytes: int
+    can_shrink: bool = False  # a masked rank may still write, so no sender ever writes outside its own part
 
     @staticmethod
     def bytes_for(num_ranks: int, slot_bytes: int) -> int:
@@ -168,22 +180,25 @@ class LaneLayout:
 
 
 def _control_bytes(num_ranks: int) -> int:
-    return align((1 + num_ranks) * LINE_BYTES, PAGE_BYTES)
+    return align((1 + num_ranks) * LINE_BYTES + 8 * num_ranks, PAGE_BYTES)
 
 
 class BufferLayout:
     """One rank's memory. The control region and the status page come out of the bytes that the caller allows."""
 
-    def __init__(self, num_ranks: int, low_latency_bytes: int, high_throughput_bytes: int) -> None:
-        self.num_ranks = num_ranks
+    def __init__(self, num_ranks: int, low_latency_bytes: int, high_throughput_bytes: int, can_shrink: bool) -> None:
+        self.num_ranks, self.can_shrink = num_ranks, can_shrink
+        # A message fills a part at most, except in a combine by pick, where one rank may return every pick.
+        most_parts = min(num_ranks, DEFAULT_TOPK + 1)
+        if can_shrink:
+            low_latency_bytes, most_parts = most_parts * low_latency_bytes, 1
         self.low_latency = self._lane(0, low_latency_bytes)
         self.high_throughput = self._lane(self.low_latency.num_bytes, high_throughput_bytes)
         self.lanes = self.low_latency, self.high_throughput
         self.control_offset = self.high_throughput.offset + self.high_throughput.num_bytes
+        self.mask_offset = self.control_offset + (1 + num_ranks) * LINE_BYTES
         self.num_bytes = self.control_offset + _control_bytes(num_ranks)
 
-        # A message fills a part at most, except in a combine by pick, where one rank may return every pick.
-        most_parts = min(num_ranks, DEFAULT_TOPK + 1)
         self._staged_low_latency = LINE_BYTES + most_parts * self.low_latency.part_bytes
         self._staged_high_throughput = LINE_BYTES + self.high_throughput.part_bytes
         self.staging_bytes = 2 * (self._staged_low_latency + self._staged_high_throughput)
@@ -209,7 +224,7 @@ class BufferLayout:
 
     def _lane(self, offset: int, allowed_bytes: int) -> LaneLayout:
         usable = allowed_bytes // PAGE_BYTES * PAGE_BYTES - _control_bytes(self.num_ranks) - STATUS_BYTES
-        return LaneLayout(self.num_ranks, offset, max(0, usable))
+        return LaneLayout(self.num_ranks, offset, max(0, usable), self.can_shrink)
 
 
 class Rows(IntEnum):
@@ -278,6 +293,7 @@ class RouteFormat(NamedTuple):
     expert_counts_at: int  # [L]
     expert_ends_at: int  # [L]: where each expert's rows end (PACKED), or the running sum of aligned counts
     matrix_at: int  # [R, R]: tokens that ranks 0 to i sent to rank j; absent for PADDED
+    headers_at: int  # [R, 1 + R + L]: the first round's headers; absent for PADDED
     cursors_at: int  # [2, R, L + 1]: each source's next row per expert, then its next entry, by round parity
     tokens_at: int
     entry_words: int
@@ -288,7 +304,9 @@ class RouteFormat(NamedTuple):
         counts_at = align(3 + num_ranks, 4)  # callers hand this table to kernels that want 16-byte alignment
         ends_at = align(counts_at + local, 4)
         matrix_at = align(ends_at + local, 4)
-        cursors_at = matrix_at + (0 if rows == Rows.PADDED else num_ranks * num_ranks)
+        num_kept = 0 if rows == Rows.PADDED else num_ranks
+        headers_at = matrix_at + num_kept * num_ranks
+        cursors_at = headers_at + num_kept * (1 + num_ranks + local)
         return RouteFormat(
             rank=rank,
             num_ranks=num_ranks,
@@ -301,6 +319,7 @@ class RouteFormat(NamedTuple):
             expert_counts_at=counts_at,
             expert_ends_at=ends_at,
             matrix_at=matrix_at,
+            headers_at=headers_at,
             cursors_at=cursors_at,
             tokens_at=align(cursors_at + 2 * num_ranks * (local + 1), 4),
             entry_words=Entry.PICKS + 2 * num_topk,
@@ -408,7 +427,8 @@ def _fingerprint(
 def round_tokens_in(lane: LaneLayout, message: DispatchFormat | CombineFormat) -> int:
     """The most tokens per rank that one round of `message` can move through `lane`."""
     fixed = message.slot_bytes(0)
-    return max(0, lane.slot_bytes - fixed) // (message.slot_bytes(1) - fixed)
+    is_confined = lane.can_shrink and isinstance(message, CombineFormat) and message.by_pick
+    return max(0, (lane.part_bytes if is_confined else lane.slot_bytes) - fixed) // (message.slot_bytes(1) - fixed)
 
 
 def low_latency_bytes(

@@ -39,6 +39,7 @@ class Case:
     id_dtype: torch.dtype = torch.int64
     spread: float = 1.0
     only_expert: int | None = None
+    lost: tuple = ()  # masked ranks
     seed: int = 0
 
     @staticmethod
@@ -60,12 +61,17 @@ class Case:
     def inputs(self, rank):
         """x, ids and weights. Ids include -1 and repeats."""
         generator = torch.Generator().manual_seed(1000 * self.seed + rank)
-        shape = self.tokens[rank % len(self.tokens)], self.num_topk
+        shape = self.tokens[rank % len(self.tokens)] * (rank not in self.lost), self.num_topk
         x = (torch.randn(shape[0], self.hidden, generator=generator) * self.spread).to(self.dtype)
         ids = torch.randint(-1, self.num_experts, shape, generator=generator, dtype=self.id_dtype)
         if self.only_expert is not None:
             ids.fill_(self.only_expert)
         return x, ids, torch.randn(shape, generator=generator)
+
+    def served(self, ids, num_ranks):
+        """`ids`, less the picks of lost ranks' experts."""
+        gone = [expert for rank in self.lost for expert in oracle.local_experts(rank, num_ranks, self.num_experts)]
+        return ids.masked_fill(torch.isin(ids, torch.tensor(gone, dtype=ids.dtype)), -1)
 
 
 class LowLatencyTrip:
@@ -150,6 +156,7 @@ class LowLatencyTrip:
             self.hook()
         x, ids, weights = (each[self.world.rank] for each in (self.xs, self.ids, self.weights))
         outputs = [run_expert(x, picks) for picks in ids.T.contiguous()]
+        ids = self.case.served(ids, self.world.size)
         wire = oracle.logfmt if self.use_logfmt else lambda rows: rows
         if self.sums_early:
             expected = oracle.combine_by_rank(outputs, ids, weights, self.world.size, self.case.num_experts, wire)
@@ -197,7 +204,7 @@ class Expected:
     def combined_by_rank(self, biases=()):
         """The sum, if each rank r returns `run_expert(rows, r)`."""
         x, ids, _ = self.mine
-        ones = torch.ones(len(x))
+        ones, ids = torch.ones(len(x)), self.case.served(ids, self.world.size)
         terms = [(bias, ones, ones > 0) for bias in biases]
         for rank in range(self.world.size):
             experts = torch.tensor(oracle.local_experts(rank, self.world.size, self.case.num_experts), dtype=ids.dtype)
@@ -228,5 +235,5 @@ def high_throughput_trip(world, buffer, case=None, expert_alignment=1, num_worst
     combined, weights, event = buffer.combine(rows, handle, recv_weights, **options)
     event.current_stream_wait()
     assert_same(combined, expected.combined_by_rank())
-    assert_same(weights, torch.where(expected.mine[1] >= 0, expected.mine[2], 0))
+    assert_same(weights, torch.where(expected.case.served(expected.mine[1], world.size) >= 0, expected.mine[2], 0))
     return expected, handle

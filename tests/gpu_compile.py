@@ -31,9 +31,9 @@ class AbsentGpu:
         return GPUTarget("cuda", self.capability, 32)
 
 
-def variants(num_ranks=8, hidden=7168, num_topk=8, num_experts=256, dtype=torch.bfloat16, has_staging=False):
+def variants(num_ranks=8, hidden=7168, num_topk=8, num_experts=256, dtype=torch.bfloat16, **lane):
     """Each kind of launch, by name: its kernel, its argument types and its `Spec`."""
-    common = spec.lane_fields(num_ranks, has_staging)
+    common = spec.lane_fields(num_ranks, **lane)
     common |= {"id_bytes": 8, "alignment": math.gcd(16, hidden), "scale_alignment": 16}
     padded, by_rank, packed = (RouteFormat.of(0, num_ranks, num_experts, num_topk, rows) for rows in Rows)
     scaled = {"dtype": torch.float8_e4m3fn, "hidden": hidden, "scale_bytes": 224, "has_weights": True}

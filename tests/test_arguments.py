@@ -147,7 +147,6 @@ def test_constructor_arguments(world):
             ({"timeout": float("inf")}, ValueError, "timeout_secs is inf"),
             ({"link": "smoke"}, ValueError, "link is 'smoke'"),
             ({"link": "nvshmem"}, ValueError, "does not carry tensors on cpu"),
-            ({"enable_shrink": True}, ValueError, "not supported"),
         ],
     )
     with pytest.raises(ValueError, match="num_sms is 0"):

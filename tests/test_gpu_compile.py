@@ -62,6 +62,13 @@ def test_other_shapes_compile(shape):
             _check_signals(gpu_compile.compile_for(90, variant).asm["ptx"])
 
 
+@pytest.mark.parametrize("name", ["dispatch_send, fp8", "dispatch_peek, by rank", "combine_receive, by pick"])
+def test_the_variants_that_mask(name):
+    compiled = gpu_compile.compile_for(90, gpu_compile.variants(can_shrink=True)[name])
+    assert gpu_compile.resources(compiled)["STACK"] == 0
+    _check_signals(compiled.asm["ptx"])
+
+
 @pytest.mark.parametrize(
     ("name", "calls"),
     [

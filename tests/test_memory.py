@@ -28,7 +28,7 @@ def test_a_hint_has_room_for_every_call_of_its_shape():
         c, h, r, e, k = (choose.randint(1, choose.choice([4, top])) for top in (300, 9000, 300, 999, 40))
         dtype = choose.choice(layout.FLOAT_DTYPES)
         hint = Buffer.get_low_latency_rdma_size_hint(c, h, r, e, num_topk=k, dtype=dtype)
-        lane = layout.BufferLayout(r, hint, 0).low_latency
+        lane = layout.BufferLayout(r, hint, 0, False).low_latency
         route = layout.RouteFormat.of(r - 1, r, e, choose.randint(1, k), layout.Rows.PADDED)
         messages = [layout.DispatchFormat.of(route, dtype, h, cast=cast, has_weights=True) for cast in layout.Cast]
         messages += [layout.CombineFormat.of(route, dtype, h, has_weights=w, use_logfmt=True) for w in (False, True)]

@@ -81,6 +81,8 @@ class HighThroughput:
         """`round_bytes` is the most that a round should put in a slot."""
         self._rank, self._num_ranks = rank, lane.layout.num_ranks
         self._lane, self._device, self._is_synchronous = lane, device, kernels.is_synchronous
+        # A rank that is masked in the middle of a call leaves rows unwritten.
+        self._new = functools.partial(_zeros, device) if lane.layout.can_shrink else device.empty
         cached = functools.lru_cache(maxsize=64)
         self._dispatch_step = cached(functools.partial(_dispatch_step, kernels, lane.layout, round_bytes))
         self._combine_step = cached(functools.partial(_combine_step, kernels, lane.layout, round_bytes))
@@ -133,12 +135,14 @@ class HighThroughput:
             alignment=alignment,
             token_bound=0 if mode.room is None else max(mode.room.max_tokens, 1),
         )
+        if self._lane.layout.can_shrink:
+            args = args._replace(agreed=args.origin or self._agree_on_rounds(step, args))
         first = self._lane.send(step, args, 0, None)
         self._lane.peek(first)
         room, expert_counts = self._learn_room(route, sent, alignment, mode.room)
 
-        received = device.empty((room.num_entries, route.entry_words), torch.int32)
-        recv_x = device.empty((room.num_rows, x.shape[1]), x.dtype)
+        received = self._new((room.num_entries, route.entry_words), torch.int32)
+        recv_x = self._new((room.num_rows, x.shape[1]), x.dtype)
         recv_scales, scale_stride = self._new_scales(scales, room.num_rows, mode.column_major_scales)
         recv_idx, recv_weights = self._new_picks(route, room, topk_weights is not None, mode.room is not None)
         first.args = args = args._replace(
@@ -224,7 +228,16 @@ class HighThroughput:
 
     def _check_route(self, route: Route) -> None:
         if route.lane is not self._lane:
-            raise ValueError("handle is from another buffer's dispatch.")
+            raise ValueError("handle is from another buffer's dispatch, or from before a mask reset.")
+
+    def _agree_on_rounds(self, step: Step[DispatchArgs], args: DispatchArgs) -> int:
+        """The rank with the most tokens may be lost when only some ranks have its header. So headers go round twice,
+        and the second time each announces the most that its rank saw. Returns the block that holds that number.
+        """
+        receipt = self._lane.send(step, args._replace(only_counts=True), 0, None)
+        self._lane.peek(receipt)
+        self._lane.receive(receipt)
+        return args.sent
 
     def _run_rounds(self, step: Step[Args], args: Args, first_round: int, max_tokens: int) -> None:
         # Each send first receives the round before last, so one round is always on its way.
@@ -255,11 +268,11 @@ class HighThroughput:
         shape = num_rows, scales.shape[1]
         if column_major and scales.itemsize == 4:
             return self._column_major(shape, scales.dtype), align(num_rows, 4)
-        return self._device.empty(shape, scales.dtype), 0
+        return self._new(shape, scales.dtype), 0
 
     def _column_major(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         stride = align(shape[0], 4)
-        return self._device.empty((shape[1], stride), dtype).as_strided(shape, (1, stride))
+        return self._new((shape[1], stride), dtype).as_strided(shape, (1, stride))
 
     def _new_picks(
         self, route: RouteFormat, room: Room, has_weights: bool, has_spare_rows: bool
@@ -268,9 +281,15 @@ class HighThroughput:
             return None, self._device.empty((room.num_rows,), torch.float32).zero_() if has_weights else None
         ids = self._device.empty((room.num_rows, route.num_topk), torch.int64)
         weights = self._device.empty((room.num_rows, route.num_topk), torch.float32) if has_weights else None
-        if has_spare_rows:
+        if has_spare_rows or self._lane.layout.can_shrink:
             return ids.fill_(-1), None if weights is None else weights.zero_()
         return ids, weights
+
+
+def _zeros(device: Device, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    tensor = device.empty(shape, dtype)
+    tensor.view(-1).view(torch.uint8).zero_()
+    return tensor
 
 
 def _contiguous(tensor: Tensor) -> Tensor:

@@ -11,11 +11,11 @@ from deep_ep_py.layout import LaneLayout
 class Receipt:
     """A round that is sent but not yet received. `memory` holds the tensors that `args` points into."""
 
-    __slots__ = ("args", "memory", "round_index", "send_number", "step", "ticket")
+    __slots__ = ("args", "memory", "round_index", "step", "ticket")
 
-    def __init__(self, step: Step, args: Any, round_index: int, ticket: int, send_number: int, memory: Any) -> None:
+    def __init__(self, step: Step, args: Any, round_index: int, ticket: int, memory: Any) -> None:
         self.step, self.args, self.round_index, self.ticket = step, args, round_index, ticket
-        self.send_number, self.memory = send_number, memory
+        self.memory = memory
 
 
 class Lane:
@@ -35,7 +35,7 @@ class Lane:
 
     def send(self, step: Step[Args], args: Args, round_index: int, memory: Any) -> Receipt:
         ticket = self._start(step, SEND, round_index, args)
-        receipt = self._pending[ticket & 1] = Receipt(step, args, round_index, ticket, self._watch.num_sends, memory)
+        receipt = self._pending[ticket & 1] = Receipt(step, args, round_index, ticket, memory)
         return receipt
 
     def peek(self, receipt: Receipt) -> None:
@@ -49,7 +49,7 @@ class Lane:
             self._device.retain(receipt.memory)
             self._pending[receipt.ticket & 1] = receipt.memory = None
         elif receipt.args is None:
-            raise ValueError("This hook's call was dropped by a reset after a failure, so its results never came.")
+            raise ValueError("This hook's call was dropped by a reset, so its results never came.")
 
     def settle(self) -> None:
         """Completes the pending receives, oldest first."""
@@ -84,8 +84,7 @@ class Lane:
         ticket = turn + 2 * self._device.is_capturing()
         watch.is_mid_call = True
         if left := step(phases, ticket, round_index, args):
-            watch.finish(step, left, watch.num_sends + 1, ticket, round_index, args)
-        watch.num_sends += 1
+            watch.finish(step, left, ticket, round_index, args)
         self._turn = 1 - turn
         return ticket
 
@@ -93,4 +92,4 @@ class Lane:
         self._watch.is_mid_call = True
         args = receipt.ticket, receipt.round_index, receipt.args
         if left := receipt.step(phases, *args):
-            self._watch.finish(receipt.step, left, receipt.send_number, *args)
+            self._watch.finish(receipt.step, left, *args)

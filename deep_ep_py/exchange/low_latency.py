@@ -211,7 +211,7 @@ class LowLatency:
         if type(handle) is not LowLatencyHandle:
             raise TypeError(f"handle is a {type(handle).__name__}, but must be what low_latency_dispatch returned.")
         if handle.plan.shape.lane is not self._lane:
-            raise ValueError("handle is from another buffer's dispatch.")
+            raise ValueError("handle is from another buffer's dispatch, or from before a mask reset.")
         return handle.plan
 
     def _wait_stats(self, name: str, stats: Tensor) -> int:
@@ -299,6 +299,8 @@ class LowLatency:
         needed = layout.low_latency_bytes(
             max_tokens, kind.hidden, self._num_ranks, kind.num_experts, kind.num_topk, dtype
         )
+        if self._lane.layout.can_shrink:
+            needed *= layout.ceil_div(min(kind.num_topk, self._num_ranks), layout.DEFAULT_TOPK)
         raise ValueError(
             f"The buffer is too small: num_max_dispatch_tokens_per_rank is {max_tokens}, but it has room for "
             f"{layout.round_tokens_in(self._lane.layout, message)} tokens of this kind. Build it with num_rdma_bytes="

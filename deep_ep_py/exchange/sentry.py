@@ -1,24 +1,37 @@
-"""Tells waiting GPU kernels which ranks are gone. The host is not in a call then, so a thread has to."""
+"""Stands between waiting GPU kernels and the other ranks' status pages. The host is not in a call then."""
 
 import threading
 
-from deep_ep_py.kernels.interface import Report
+from deep_ep_py.exchange.deadlines import Heartbeats
+from deep_ep_py.kernels.interface import Column, Report
 from deep_ep_py.links.presence import Presence
 
 _PERIOD_SECS = 0.1
 
 
 class Sentry:
-    def __init__(self, presence: Presence, report: memoryview, num_ranks: int) -> None:
+    def __init__(self, presence: Presence, report: memoryview, columns: list[memoryview]) -> None:
         self._stopped = threading.Event()
-        gone_words = report[Report.MISSING + num_ranks :][:num_ranks]
-        self._thread = threading.Thread(target=self._watch, args=(presence, gone_words), name="deep_ep_py", daemon=True)
+        args = presence, report, columns
+        self._thread = threading.Thread(target=self._watch, args=args, name="deep_ep_py", daemon=True)
         self._thread.start()
 
-    def _watch(self, presence: Presence, gone_words: memoryview) -> None:
-        while not self._stopped.wait(_PERIOD_SECS):
-            for rank in range(len(gone_words)):
-                gone_words[rank] = presence.resets_to_return(rank)
+    def _watch(self, presence: Presence, report: memoryview, columns: list[memoryview]) -> None:
+        heartbeats, last_beat, ranks = Heartbeats(presence), report[Report.HEARTBEAT], range(presence.num_ranks)
+        is_last = False
+        while not is_last:
+            is_last = self._stopped.wait(_PERIOD_SECS)
+            # A rank may evict this one and then leave, so the kernel learns of the first before the second.
+            gone = [presence.resets_to_return(rank) for rank in ranks]
+            report[Report.IS_EVICTED] = presence.evictor() is not None
+            for rank in ranks:
+                columns[Column.GONE][rank] = gone[rank]
+            if not report[Report.IS_EVICTED]:
+                presence.evict([rank for rank in ranks if columns[Column.MASKED][rank]])
+            if last_beat != (last_beat := report[Report.HEARTBEAT]):
+                presence.beat(position := (report[Report.POSITION], report[Report.POSITION + 1]))
+                for rank in ranks:
+                    columns[Column.EXCUSES][rank] += heartbeats.listen(rank, position)[1]
 
     def stop(self) -> None:
         self._stopped.set()

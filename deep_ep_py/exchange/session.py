@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd import profiler
 
 from deep_ep_py import links
 from deep_ep_py.devices import open_device, resolve_device
@@ -21,7 +22,7 @@ from deep_ep_py.exchange.low_latency import LowLatency
 from deep_ep_py.exchange.routing import RoutingCounter
 from deep_ep_py.exchange.watch import Watch
 from deep_ep_py.kernels import open_kernels
-from deep_ep_py.kernels.interface import RECEIVE, SEND, Report, Site
+from deep_ep_py.kernels.interface import RECEIVE, SEND, Column, Report, Site
 from deep_ep_py.layout import MAX_RANKS, BufferLayout, Control, LaneLayout
 from deep_ep_py.links.bootstrap import Bootstrap
 from deep_ep_py.links.interface import Link
@@ -51,22 +52,24 @@ class Session:
         options: Options,
         can_shrink: bool = False,
     ) -> None:
-        if can_shrink:
-            raise ValueError("enable_shrink is not supported: a lost rank ends the exchange with a RankLostError.")
         self.options = options
         self.rank, self.num_ranks = bootstrap.rank, check_int("The number of ranks", bootstrap.num_ranks, 1, MAX_RANKS)
         self.torch_device = place = resolve_device(device)
         for _ in range(len(_postponed)):
             _leave(*_postponed.pop())
         bootstrap.agree(
-            num_rdma_bytes=low_latency_bytes, num_nvl_bytes=high_throughput_bytes, device=place.type, link=options.link
+            num_rdma_bytes=low_latency_bytes,
+            num_nvl_bytes=high_throughput_bytes,
+            device=place.type,
+            link=options.link,
+            enable_shrink=can_shrink,
         )
-        self.layout = layout = BufferLayout(self.num_ranks, low_latency_bytes, high_throughput_bytes)
+        self.layout = layout = BufferLayout(self.num_ranks, low_latency_bytes, high_throughput_bytes, can_shrink)
         presence = Presence(bootstrap, is_alone=options.link == "torch")
         self.local_ranks = list(presence.pids)
         link = links.connect(bootstrap, presence, place, layout, options.link)
         self.device = open_device(place, presence.num_cores, options.kernels)
-        report = self.device.host_words(Report.MISSING + 3 * self.num_ranks)
+        report = self.device.host_words(Report.COLUMNS + len(Column) * self.num_ranks)
         site = Site(self.rank, layout, link, presence.sleeper_addresses(), report, presence.num_cores > 0)
         try:
             self._kernels = bootstrap.together(lambda: open_kernels(site, place, options))
@@ -75,26 +78,27 @@ class Session:
             presence.leave()
             link.free()
             raise
-        self._watch = Watch(presence, report, link.memory, options.timeout_secs)
-        self.waited_ns = self._watch.report[Report.MISSING + 2 * self.num_ranks :]
+        self._watch = Watch(presence, site, options.timeout_secs, not self._kernels.is_synchronous)
+        self.waited_ns = self._watch.columns[Column.WAITED_NS]
         """For each rank, how long this one has waited for it in all. GPU kernels add to it as they run."""
-        if not self._kernels.is_synchronous:
-            self._watch.post_sentry()
-
-        self._lanes = [Lane(lane, self._watch, self.device) for lane in layout.lanes]
-        self.low_latency = LowLatency(self.rank, self._lanes[0], self._kernels, self.device)
-        # With no bytes of their own, high-throughput calls take turns on the other lane.
-        lane = self._lanes[bool(high_throughput_bytes)]
-        # A round over a relay costs trips across the network, which outweigh what the cache would save.
-        round_bytes = self.device.round_bytes if link.relay is None else lane.layout.slot_bytes
-        self.high_throughput = HighThroughput(self.rank, lane, self._kernels, self.device, round_bytes)
         self.routing = RoutingCounter(self.rank, self.num_ranks, self._kernels, self.device, self._watch)
         self._links = [link]  # emptied at the end, when nothing here may hold the buffer any longer
+        self._open_lanes()
         self._lock = threading.RLock()
         self._failure: tuple[type[ExchangeError], str, int | None] | None = None
         self._leave = weakref.finalize(self, _leave, os.getpid(), self._watch, self.device, self._links)
         # Peers see the process end, but a relay may still hold messages for them.
         self._leave.atexit = link.relay is not None
+
+    def _open_lanes(self) -> None:
+        """Handles belong to their lanes, so new lanes refuse the old ones."""
+        self._lanes = [Lane(lane, self._watch, self.device) for lane in self.layout.lanes]
+        self.low_latency = LowLatency(self.rank, self._lanes[0], self._kernels, self.device)
+        # With no bytes of their own, high-throughput calls take turns on the other lane.
+        lane = self._lanes[bool(self.layout.high_throughput.num_bytes)]
+        # A round over a relay costs trips across the network, which outweigh what the cache would save.
+        round_bytes = self.device.round_bytes if self.link.relay is None else lane.layout.slot_bytes
+        self.high_throughput = HighThroughput(self.rank, lane, self._kernels, self.device, round_bytes)
 
     def run(
         self,
@@ -113,6 +117,9 @@ class Session:
                 if watch.report[_FAULT] or watch.report[_REFUSAL]:  # from a GPU kernel of an earlier call
                     watch.raise_reported()
                 watch.call = call
+                if profiler._is_profiler_enabled:
+                    with profiler.record_function(f"deep_ep_py.{call}"):
+                        return self.device.run(body, args, is_async, after)
                 return self.device.run(body, args, is_async, after)
             except ExchangeError as error:
                 self._fail(error)
@@ -148,9 +155,8 @@ class Session:
 
     def meet(self) -> None:
         self._watch.is_mid_call = True
-        self._watch.num_sends += 1
         if left := self._kernels.meet(SEND | RECEIVE):
-            self._watch.finish(self._kernels.meet, left, self._watch.num_sends)
+            self._watch.finish(self._kernels.meet, left)
 
     def reset(self, call: str) -> None:
         """Returns every rank's lanes to the clean state. After a failure, it drops the calls that were in flight."""
@@ -164,9 +170,27 @@ class Session:
             try:
                 self.run(call, self._clean)
             except BaseException:
-                if self._failure is not None:  # the ranks may now count their meetings differently
+                # The ranks may now count their meetings differently, which only a mask reset can mend.
+                if self._failure is not None and not self.layout.can_shrink:
                     self._leave()
                 raise
+
+    def reset_mask(self, call: str) -> None:
+        """A reset that drops the calls in flight, and takes back the masked ranks that come to it."""
+        with self._lock:
+            if self._leave.alive:
+                self.device.check_host_wait()
+                self._forget_failure()
+            self.run(call, self._regroup)
+            self.synchronize()
+
+    def evict(self, rank: int) -> None:
+        self._watch.evict([rank])
+
+    @property
+    def mask(self) -> torch.Tensor:
+        """int64 [R], on the device: 1 for a masked rank."""
+        return self.link.memory[self.layout.mask_offset :].view(torch.int64)[: self.num_ranks]
 
     def destroy(self) -> None:
         """Waits for no other rank's call. Tensors that callers hold stay valid."""
@@ -180,16 +204,23 @@ class Session:
         for lane in self._lanes:
             lane.settle()
 
+    def _regroup(self) -> None:
+        self._watch.is_mid_call = True
+        self._open_lanes()
+        self._watch.regroup()
+        self._control_word(Control.MEETINGS).fill_(self._watch.num_resets)  # above any count from before
+        self._clean()
+
     def _clean(self) -> None:
         self._watch.num_resets += 1  # from here on, a rank that failed before is waited for again
         self._control_word(Control.RESETS).fill_(self._watch.num_resets)
+        self._control_word(Control.SENDS).zero_()
         self.meet()  # every rank has stopped writing to the lines
         for lane in self._lanes:
             self.memory_of(lane.layout)[: lane.layout.head_bytes].zero_()
         if (relay := self.link.relay) is not None:
             relay.clean()
         self.meet()  # every rank has zeroed its own
-        self._watch.num_sends = 0
 
     def _fail(self, error: ExchangeError) -> None:
         self._failure = type(error), f"the buffer failed earlier. {error}", error.rank

@@ -1,73 +1,90 @@
 """Sees steps through to their end: deadlines, heartbeats, and who is to blame when one cannot finish."""
 
-import time
+import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
-from deep_ep_py.errors import ExchangeError, ExchangeTimeoutError, MismatchError, RankLostError
+from deep_ep_py.errors import EvictedError, ExchangeError, ExchangeTimeoutError, MismatchError, RankLostError
 from deep_ep_py.exchange import faults
+from deep_ep_py.exchange.deadlines import Deadlines
+from deep_ep_py.exchange.roll_call import call_the_roll
 from deep_ep_py.exchange.sentry import Sentry
-from deep_ep_py.kernels.interface import SEND, Fault, Report
+from deep_ep_py.kernels.interface import Column, Fault, Report, Site
+from deep_ep_py.layout import GENERATION
 from deep_ep_py.links.presence import Notice, Presence, State
 
-_LONGEST_GAP_SECS = 0.5
-_KINDS = {1: ExchangeError, 2: RankLostError, 3: ExchangeTimeoutError, 4: MismatchError}
+_KINDS = {1: ExchangeError, 2: RankLostError, 3: ExchangeTimeoutError, 4: MismatchError, 5: EvictedError}
 
 
 class Watch:
-    def __init__(self, presence: Presence, report: torch.Tensor, memory: torch.Tensor, timeout_secs: float) -> None:
-        self.presence = presence
-        self.report = report.numpy().data.cast("B").cast("q")
-        self.timeout_secs = timeout_secs
-        self.num_ranks = (len(self.report) - Report.MISSING) // 3
+    def __init__(self, presence: Presence, site: Site, timeout_secs: float, needs_sentry: bool) -> None:
+        """`needs_sentry` is for kernels that go on waiting after their step has returned."""
+        self._presence, self.timeout_secs = presence, timeout_secs
+        self.presence = weakref.proxy(presence)  # so that an error's traceback does not keep the status pages
+        self.num_ranks = size = presence.num_ranks
+        self.report = site.report.numpy().data.cast("B").cast("q")
+        self.columns = [self.report[Report.COLUMNS + column * size :][:size] for column in Column]
         self.call = ""  # the name of the latest call, for errors
-        self.num_sends = 0  # on all lanes: ranks make the same calls, so it says how far each has got
         self.is_mid_call = False  # whether the running call has taken a step
         self.num_resets = 0
-        self._sentry: Sentry | None = None
-        self._memory = memory
+        self._memory, self._can_shrink = site.link.memory, site.layout.can_shrink
+        self.mask = self._memory[site.layout.mask_offset :].view(torch.int64)[:size]
+        self._sentry = Sentry(presence, self.report, self.columns) if needs_sentry else None
 
-    def post_sentry(self) -> None:
-        """For kernels that go on waiting after their step has returned."""
-        self._sentry = Sentry(self.presence, self.report, self.num_ranks)
-
-    def finish(self, step: Callable[..., int], phases: int, send_number: int, *args: Any) -> None:
+    def finish(self, step: Callable[..., int], phases: int, *args: Any) -> None:
         """Runs the `phases` that `step(phases, *args)` has left, until it is done or cannot be."""
-        waited_secs, last_look = [0.0] * self.num_ranks, time.monotonic()
-        heartbeats = [self.presence.heartbeat(rank)[0] for rank in range(self.num_ranks)]
+        deadlines = Deadlines(self.presence, self.timeout_secs)
         while self.report[Report.FAULT] == Fault.WAITING:
-            position = 2 * send_number + (not phases & SEND)
-            self.presence.beat(position)
-            suspects = {rank for rank in self._missing() if self.is_gone(rank)}
-            # A long gap between looks means that this process was suspended, most likely along with its peers.
-            gap_secs, last_look = min(time.monotonic() - last_look, _LONGEST_GAP_SECS), time.monotonic()
-            for rank in self._missing():
-                waited_secs[rank] += gap_secs
-                # A rank that is itself waiting, at an earlier point, is slow through no fault of its own.
-                heartbeat, their_position = self.presence.heartbeat(rank)
-                if heartbeat != heartbeats[rank] and their_position < position:
-                    waited_secs[rank] = 0
-                heartbeats[rank] = heartbeat
-                if waited_secs[rank] > self.timeout_secs:
-                    suspects.add(rank)
-            # Look again before blaming: a rank may have done its part just before it left.
+            position, missing = (self.report[Report.POSITION], self.report[Report.POSITION + 1]), self._missing()
+            overdue = deadlines.overdue(missing, position)
+            suspects = [rank for rank in missing if self.is_gone(rank)] or deadlines.likeliest(overdue)
             self.report[Report.FAULT] = Fault.NONE
+            if self._can_shrink and self.presence.evictor() is not None:
+                raise self._eviction()
+            # Look again before blaming: a rank may have done its part just before it left.
             before, phases = phases, step(phases, *args)
             if not phases:
                 return
-            if phases == before and self.report[Report.FAULT] == Fault.WAITING and suspects & set(self._missing()):
-                raise self._blame([rank for rank in self._missing() if rank in suspects])
+            if phases != before:
+                deadlines = Deadlines(self.presence, self.timeout_secs)
+            elif self.report[Report.FAULT] == Fault.WAITING and (lost := sorted({*suspects} & {*self._missing()})):
+                if not self._can_shrink:
+                    raise self._blame(lost)
+                self.evict(lost)
         self.raise_reported()
+
+    def evict(self, ranks: list[int]) -> None:
+        if self.presence.evictor() is not None:
+            raise self._eviction()
+        for rank in ranks:
+            self.mask[rank].fill_(1)
+        self.presence.evict(ranks)
+
+    def regroup(self) -> None:
+        """Masks the ranks that do not come to this mask reset, and no others. The device must be idle."""
+        if self._sentry is not None:
+            self._sentry.stop()
+        try:
+            generation, absent = call_the_roll(self.call, self.presence, self.timeout_secs)
+            self.num_resets = generation * GENERATION
+            self.mask.copy_(torch.tensor([rank in absent for rank in range(self.num_ranks)], device="cpu"))
+            self.report[Report.IS_EVICTED] = 0
+            for rank in range(self.num_ranks):
+                self.columns[Column.MASKED][rank] = 0
+        finally:
+            self._sentry = self._sentry and Sentry(self.presence, self.report, self.columns)
 
     def raise_reported(self) -> NoReturn:
         fault, *values = self.report[Report.FAULT : Report.REFUSAL]
+        if fault == Fault.EVICTED:
+            raise self._eviction()
         if fault == Fault.DEADLINE:
             raise self._blame(self._missing())
         if fault:
             raise faults.failure(self.call, fault, values, self.presence.rank, self._memory)
-        fault, *values = self.report[Report.REFUSAL : Report.MISSING]
+        fault, *values = self.report[Report.REFUSAL : Report.POSITION]
         self.report[Report.REFUSAL] = Fault.NONE
         raise faults.refusal(fault, values)
 
@@ -84,10 +101,17 @@ class Watch:
         if self._sentry is not None:
             self._sentry.stop()
         self.presence.leave()
-        del self.presence, self._memory  # a handle that outlives its buffer must not keep these
+        del self._presence, self._memory, self.mask  # a handle that outlives its buffer must not keep these
 
     def _missing(self) -> list[int]:
-        return [rank for rank in range(self.num_ranks) if self.report[Report.MISSING + rank]]
+        return [rank for rank in range(self.num_ranks) if self.columns[Column.MISSING][rank]]
+
+    def _eviction(self) -> EvictedError:
+        return EvictedError(
+            f"{self.call}: rank {self.presence.rank} has been masked by rank {self.presence.evictor()}. "
+            "To take it back, call low_latency_clean_mask_buffer() on every rank.",
+            self.presence.rank,
+        )
 
     def _blame(self, ranks: list[int]) -> ExchangeError:
         passed_on = None  # a rank that failed may only be passing on another's failure, so it is named last

@@ -23,6 +23,7 @@ class CpuKernels:
             site.sleepers,
             site.report.data_ptr(),
             site.layout.control_offset,
+            site.layout.can_shrink,
             _BUSY_NS if site.has_own_core and site.link.relay is None else 0,
         )
 

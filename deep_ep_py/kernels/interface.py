@@ -57,6 +57,8 @@ class DispatchArgs(NamedTuple):
     alignment: int = 1
     zero_padding: int = 0
     token_bound: int = 0  # the rounds that this rank will run cover this many tokens; 0 if it runs all
+    only_counts: int = 0  # the round carries headers and no tokens
+    agreed: int = 0  # the sent block whose most tokens the header announces, in place of this rank's own
 
 
 class CombineArgs(NamedTuple):
@@ -87,16 +89,17 @@ class Fault(IntEnum):
 
     NONE = 0
     # The exchange cannot go on.
-    WAITING = 1  # no values: the report's `missing` words say for whom. Only this one may be tried again.
+    WAITING = 1  # no values: the report's MISSING words say for whom. Only this one may be tried again.
     DEADLINE = 2  # likewise
     MISMATCH = 3  # peer, the offset of the slot's lines in the buffer
     CORRUPT = 4  # peer
     TOO_MANY_ROWS = 5  # needed, room
     TOO_MANY_TOKENS = 6  # a peer's tokens, this rank's bound
+    EVICTED = 7  # no values: the host said so
     # An argument is bad. The CPU kernels send nothing; the GPU kernels skip the pick and go on.
-    BAD_ID = 7  # token, id, number of experts
-    NOT_DISPATCHED = 8  # token, id
-    WEIGHT_CHANGED = 9  # token, pick
+    BAD_ID = 8  # token, id, number of experts
+    NOT_DISPATCHED = 9  # token, id
+    WEIGHT_CHANGED = 10  # token, pick
 
 
 class Report(IntEnum):
@@ -104,10 +107,27 @@ class Report(IntEnum):
 
     FAULT = 0  # a code and three values
     REFUSAL = 4  # likewise, for a bad argument
-    # [R], written by a kernel that gives up. Then come [R] "gone" words, written by the host: a kernel gives up on a
-    # rank whose word is above the buffer's count of resets. Last come [R] running totals of the nanoseconds waited
-    # for each rank.
-    MISSING = 8
+    POSITION = 8  # of a wait that takes long: the buffer's resets, then 3 for each send since and a `Wait`
+    HEARTBEAT = 10  # changes while a GPU kernel is in such a wait
+    IS_EVICTED = 11  # written by the host
+    COLUMNS = 16  # a word for each rank, in each `Column`
+
+
+class Column(IntEnum):
+    MISSING = 0  # written by a kernel that gives up
+    WAITED_NS = 1  # a running total
+    # Only for kernels that wait on their own
+    GONE = 2  # from the host: give up on the rank if this is above the buffer's count of resets
+    EXCUSES = 3  # from the host: restart the rank's deadline when this changes
+    MASKED = 4  # to the host
+
+
+class Wait(IntEnum):
+    """The waits between one send and the next. Each is for what other ranks do after an earlier one."""
+
+    NEIGHBOURS = 0
+    MESSAGES = 1
+    CREDIT = 2
 
 
 class Site(NamedTuple):
@@ -132,10 +152,13 @@ done has changed nothing. A GPU step only queues work, so its faults show in the
 
 
 class Kernels(Protocol):
-    """The steps of the exchange on one device, bound to one buffer."""
+    """The steps of the exchange on one device, bound to one buffer.
+
+    They neither wait for, read from nor write to a rank whose word in the buffer's mask is set.
+    """
 
     is_synchronous: bool
-    """Whether a step has finished when it returns. If not, the host must keep the "gone" words up to date."""
+    """Whether a step has finished when it returns. If not, the host must keep its columns of the report up to date."""
 
     def dispatch_step(self, lane: LaneLayout, message: DispatchFormat) -> Step[DispatchArgs]: ...
 

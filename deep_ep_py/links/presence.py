@@ -11,11 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from deep_ep_py import libc
-from deep_ep_py.layout import STATUS_BYTES, STATUS_TEXT_OFFSET, Status
+from deep_ep_py.layout import STATUS_BYTES, STATUS_MASK_OFFSET, STATUS_TEXT_OFFSET, Status
 from deep_ep_py.links.bootstrap import Bootstrap
 from deep_ep_py.links.segment import share_segments
 
-_NEVER = 1 << 62
+_NEVER = (1 << 63) - 1
+Position = tuple[int, int]
 
 
 class State(IntEnum):
@@ -41,7 +42,7 @@ class Presence:
 
     def __init__(self, bootstrap: Bootstrap, is_alone: bool) -> None:
         """With `is_alone`, all other ranks are treated as if they were on other hosts."""
-        self.rank = bootstrap.rank
+        self.rank, self.num_ranks = bootstrap.rank, bootstrap.num_ranks
         self.on_change: Callable[[bool], None] = lambda is_urgent: None
         segments = share_segments(bootstrap, STATUS_BYTES)
         neighbours = [rank for rank, segment in enumerate(segments) if segment is not None]
@@ -99,12 +100,13 @@ class Presence:
         text = self._pages[rank][STATUS_TEXT_OFFSET:].tobytes().partition(b"\0")[0].decode(errors="replace")
         return Notice(int(words[Status.ERROR_KIND]), int(words[Status.CULPRIT]), int(words[Status.RESETS]), text)
 
-    def heartbeat(self, rank: int) -> tuple[int, int]:
+    def heartbeat(self, rank: int) -> tuple[int, Position]:
         """A number that changes while `rank` waits, and the position at which it waits."""
-        return int(self._words[rank][Status.HEARTBEAT]), int(self._words[rank][Status.POSITION])
+        heartbeat, resets, steps = self._words[rank][Status.HEARTBEAT : Status.POSITION + 2].tolist()
+        return heartbeat, (resets, steps)
 
-    def beat(self, position: int) -> None:
-        self._words[self.rank][Status.POSITION] = position
+    def beat(self, position: Position) -> None:
+        self._words[self.rank][Status.POSITION : Status.POSITION + 2] = position
         self._words[self.rank][Status.HEARTBEAT] += 1
         self.on_change(False)
 
@@ -116,6 +118,37 @@ class Presence:
         words[Status.RESETS] = notice.num_resets
         self.on_change(True)
 
+    def mask_of(self, rank: int) -> np.ndarray:
+        """uint8 [R]: the ranks that `rank` has masked, in its generation."""
+        return self._pages[rank][STATUS_MASK_OFFSET:][: self.num_ranks]
+
+    def evict(self, ranks: list[int]) -> None:
+        if not self.mask_of(self.rank)[ranks].all():
+            self.mask_of(self.rank)[ranks] = 1
+            self.on_change(True)
+
+    def evictor(self) -> int | None:
+        """A rank that has masked this one. What the ranks that this one has masked say does not count."""
+        for rank, is_masked in enumerate(self.mask_of(self.rank)):
+            if not is_masked and self.generation(rank) >= self.generation(self.rank) and self.mask_of(rank)[self.rank]:
+                return rank
+        return None
+
+    def generation(self, rank: int) -> int:
+        return int(self._words[rank][Status.GENERATION])
+
+    def roll_call(self, rank: int) -> int:
+        return int(self._words[rank][Status.ROLL_CALL])
+
+    def answer(self, roll_call: int) -> None:
+        self._words[self.rank][Status.ROLL_CALL] = roll_call
+        self.on_change(True)
+
+    def begin(self, generation: int, absent: list[int]) -> None:
+        self.mask_of(self.rank)[:] = np.isin(np.arange(self.num_ranks), absent)
+        self._words[self.rank][Status.GENERATION] = generation  # last, as readers look at it first
+        self.on_change(True)
+
     def leave(self) -> None:
         self._words[self.rank][Status.HAS_ENDED] = State.LEFT
 
@@ -124,7 +157,8 @@ class Presence:
 
     def note_status(self, rank: int, page: np.ndarray) -> None:
         """Takes over the page that a rank on another host sent."""
-        self._pages[rank][:] = page
+        self._pages[rank][STATUS_MASK_OFFSET:] = page[STATUS_MASK_OFFSET:]  # ahead of the words that vouch for it
+        self._words[rank][: STATUS_MASK_OFFSET // 8] = page[:STATUS_MASK_OFFSET].view(np.int64)
 
     def note_end(self, rank: int, has_left: bool) -> None:
         self._words[rank][Status.HAS_ENDED] = State.LEFT if has_left else State.DIED

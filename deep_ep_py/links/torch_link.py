@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from deep_ep_py.layout import BufferLayout, Counter, Status
+from deep_ep_py.layout import STATUS_MASK_OFFSET, BufferLayout, Counter, Status
 from deep_ep_py.links.bootstrap import Bootstrap
 from deep_ep_py.links.presence import Presence
 from deep_ep_py.links.wire import Wire
@@ -72,8 +72,9 @@ class TorchRelay:
         start = time.monotonic()
         for wire in self.wires.values():
             wire.send_last()
-        for wire in self.wires.values():
-            limit_secs = self._timeout_secs if wire.has_messages_in_flight() and not has_failed else _GRACE_SECS
+        for peer, wire in self.wires.items():
+            is_needed = wire.has_messages_in_flight() and not has_failed and not self._status[STATUS_MASK_OFFSET + peer]
+            limit_secs = self._timeout_secs if is_needed else _GRACE_SECS
             wire.join(start + limit_secs - time.monotonic())
         for peer, wire in self.wires.items():
             if not wire.join(0):

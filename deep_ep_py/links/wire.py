@@ -52,9 +52,9 @@ class Wire:
 
     def flush(self, lane_index: int, sequence: int) -> None:
         """Sends message `sequence` of a lane if it is new, or else a credit that no message is going to carry."""
-        if sequence != self._last_sent[lane_index]:
+        at = self._layout.lanes[lane_index].line_offset(sequence, self._rank) // 8
+        if self._last_sent[lane_index] != sequence == self._mirror_words[at]:  # a masked rank's line stays old
             self._last_sent[lane_index] = sequence
-            at = self._layout.lanes[lane_index].line_offset(sequence, self._rank) // 8
             line = self._mirror_words[at : at + _LINE_WORDS].tolist()
             start = self._layout.lanes[lane_index].slot_offset(sequence) + line[Line.MESSAGE_OFFSET]
             self._send(_MESSAGE, self._mirror_bytes[start : start + line[Line.MESSAGE_BYTES]], [lane_index, *line])
@@ -143,7 +143,10 @@ class Wire:
         """Writes a message and its line, all but the sequence number. Returns where that goes, and its value."""
         sequence, offset, num_bytes = line[Line.SEQUENCE], line[Line.MESSAGE_OFFSET], line[Line.MESSAGE_BYTES]
         lane = self._layout.lanes[lane_index == 1]
-        if not (lane.slot_bytes and 0 <= offset <= offset + num_bytes <= lane.slot_bytes):
+        low, high = 0, lane.slot_bytes
+        if lane.can_shrink:
+            low, high = self._peer * lane.part_bytes, (self._peer + 1) * lane.part_bytes
+        if not (high and low <= offset <= offset + num_bytes <= high):
             raise ValueError("The message does not fit its slot.")
         start, line_offset = lane.slot_offset(sequence) + offset, lane.line_offset(sequence, self._peer)
         if num_bytes <= _INLINE_BYTES:

@@ -4,11 +4,12 @@ import triton
 import triton.language as tl
 
 from deep_ep_py.kernels.interface import CombineArgs
-from deep_ep_py.kernels.triton import numerics, routing, signals
+from deep_ep_py.kernels.triton import numerics, reports, routing, signals
 from deep_ep_py.kernels.triton.combine_send import ONE, saved_choices
 from deep_ep_py.kernels.triton.primitives import any_of, element, flag, pointer, share_of
 from deep_ep_py.kernels.triton.rows import add_rows
 from deep_ep_py.kernels.triton.spec import Launch
+from deep_ep_py.kernels.triton.waits import is_masked
 
 
 @triton.jit
@@ -25,17 +26,19 @@ def combine_receive(s: Launch, a: CombineArgs, F: tl.constexpr) -> None:
         sequence, is_ready = signals.await_messages(s, a.wait_stats, F)
     if not F.by_pick:
         ranks = tl.arange(0, F.RP)
-        is_bad = is_ready & (counts != signals.count_from(s, ranks, sequence, F))
+        is_bad = is_ready & (counts != signals.count_from(s, ranks, sequence, F)) & ~is_masked(s, ranks, F)
         if any_of(is_bad):
-            signals.fail(s, F.CORRUPT, tl.min(tl.where(is_bad, ranks, F.R)), 0, F)
+            reports.fail(s, F.CORRUPT, tl.min(tl.where(is_bad, ranks, F.R)), 0, F)
 
     slot, picks = s.base + signals.slot_offset(s, sequence, F), tl.arange(0, F.KP)
     while token < stop:
         ids = tl.load(routing.saved_picks(a.sent, token, F) + picks, mask=picks < F.K, other=-1)
         owners = routing.owner_of(routing.valid_ids(ids, F), F)
+        owners = tl.where(is_masked(s, owners, F), -1, owners)
         earlier = routing.earlier_equal(owners)
         if F.by_pick:
             rows = slot + (routing.look_up(next_rows, owners) + earlier).to(tl.int64) * F.record_bytes
+            rows += signals.pick_rows_offset(s, owners, F)
             choices = saved_choices(s, a, sequence, token, F)
             rows = routing.look_up(tl.where(owners >= 0, rows, 0), tl.load(choices, mask=picks < F.K, other=-1))
             weights = tl.load(choices + 1, mask=picks < F.K, other=0)
@@ -51,7 +54,7 @@ def combine_receive(s: Launch, a: CombineArgs, F: tl.constexpr) -> None:
 
     if is_needed:  # noqa: SIM102 (Triton's `and` would run both sides)
         if signals.is_last_program(s, F):  # noqa: SIM102
-            if not signals.has_failed(s, F):
+            if not reports.has_failed(s, F):
                 signals.give_credit(s, sequence, F)
 
 

@@ -4,10 +4,11 @@ import triton
 import triton.language as tl
 
 from deep_ep_py.kernels.interface import CombineArgs
-from deep_ep_py.kernels.triton import numerics, routing, signals
+from deep_ep_py.kernels.triton import numerics, reports, routing, signals
 from deep_ep_py.kernels.triton.primitives import any_of, element, pointer, share_of
 from deep_ep_py.kernels.triton.rows import add_rows, copy_row
 from deep_ep_py.kernels.triton.spec import Launch
+from deep_ep_py.kernels.triton.waits import is_masked
 
 ONE = tl.constexpr(0x3F800000)  # the bits of a weight of 1
 
@@ -33,7 +34,8 @@ def combine_send(s: Launch, a: CombineArgs, F: tl.constexpr) -> None:
 @triton.jit
 def saved_choices(s: Launch, a: CombineArgs, sequence: tl.tensor, token: tl.tensor, F: tl.constexpr) -> tl.tensor:
     """For each pick of the combine: which pick of the dispatch it is, or -1; then its weight."""
-    start = s.base + signals.slot_offset(s, sequence, F) + a.round_tokens * F.K * F.record_bytes
+    start = s.base + signals.slot_offset(s, sequence, F) + signals.pick_rows_offset(s, s.rank, F)
+    start += a.round_tokens * F.K * F.record_bytes
     return pointer(start, tl.int32) + 2 * (token * F.K + tl.arange(0, F.KP))
 
 
@@ -49,14 +51,14 @@ def _match_picks(s: Launch, a: CombineArgs, sequence: tl.tensor, token: tl.tenso
         columns = tl.min(tl.where(given[:, None] == ids[None, :], picks[None, :], F.KP), axis=1)
         is_bad = (given != -1) & (columns == F.KP)
         if any_of(is_bad):
-            signals.refuse(s, F.NOT_DISPATCHED, token, element(given, tl.min(tl.where(is_bad, picks, F.KP))), F)
+            reports.refuse(s, F.NOT_DISPATCHED, token, element(given, tl.min(tl.where(is_bad, picks, F.KP))), F)
         choices = saved_choices(s, a, sequence, token, F)
         tl.store(choices, tl.where(is_bad | (given == -1), -1, columns), mask=is_pick)
         tl.store(choices + 1, weights, mask=is_pick)
     else:
         is_bad = (given != ids) | ((ids >= 0) & (weights != tl.load(saved + F.K, mask=is_pick, other=0)))
         if any_of(is_bad):
-            signals.refuse(s, F.WEIGHT_CHANGED, token, tl.min(tl.where(is_bad, picks, F.KP)), F)
+            reports.refuse(s, F.WEIGHT_CHANGED, token, tl.min(tl.where(is_bad, picks, F.KP)), F)
 
 
 @triton.jit
@@ -89,6 +91,7 @@ def _return_share(s: Launch, a: CombineArgs, sequence: tl.tensor, share: tl.tupl
     ends = pointer(a.sent, tl.int32) + F.rank_ends_at + peer
     end = tl.minimum(tl.load(ends), a.num_entries).to(tl.int64)
     begin = tl.maximum(tl.load(ends - 1, mask=peer > 0, other=0), 0).to(tl.int64)
+    end = tl.where(is_masked(s, peer, F), begin, end)
     if not F.padded:
         first_token = s.round_index * a.round_tokens
         begin = _find_entry(a, begin, end, first_token, F)
@@ -102,10 +105,10 @@ def _return_share(s: Launch, a: CombineArgs, sequence: tl.tensor, share: tl.tupl
         if begin < end:
             first = tl.load(_entry(a, begin, F) + F.RETURN_ROW).to(tl.int64)
             last = tl.load(_entry(a, end - 1, F) + F.RETURN_ROW) + tl.sum((_rows_of(a, end - 1, F) != -1).to(tl.int64))
-        offset = first * F.record_bytes
+        offset = signals.pick_rows_offset(s, s.rank, F) + first * F.record_bytes
         is_well &= (first >= 0) & (first <= last) & (last <= a.round_tokens * F.K)
     if not is_well:
-        signals.fail(s, F.CORRUPT, peer, 0, F)
+        reports.fail(s, F.CORRUPT, peer, 0, F)
     else:
         if share_index == num_shares - 1:
             one = tl.zeros([1], tl.int64)
@@ -115,7 +118,7 @@ def _return_share(s: Launch, a: CombineArgs, sequence: tl.tensor, share: tl.tupl
         index, stop = share_of(end - begin, share_index, num_shares)
         while index < stop:
             if not _return_entry(a, begin + index, (message, first, last), F):
-                signals.fail(s, F.CORRUPT, peer, 0, F)
+                reports.fail(s, F.CORRUPT, peer, 0, F)
             index += 1
 
 

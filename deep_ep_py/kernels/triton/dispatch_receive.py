@@ -4,11 +4,12 @@ import triton
 import triton.language as tl
 
 from deep_ep_py.kernels.interface import DispatchArgs
-from deep_ep_py.kernels.triton import routing, signals
+from deep_ep_py.kernels.triton import reports, routing, signals
 from deep_ep_py.kernels.triton.numerics import as_float
 from deep_ep_py.kernels.triton.primitives import any_of, element, flag, pointer, share_of
 from deep_ep_py.kernels.triton.rows import copy_row
 from deep_ep_py.kernels.triton.spec import Launch
+from deep_ep_py.kernels.triton.waits import is_masked
 
 
 @triton.jit
@@ -16,8 +17,10 @@ def dispatch_peek(s: Launch, a: DispatchArgs, F: tl.constexpr) -> None:
     """One program, which fills the route's counts."""
     sequence, is_ready = signals.await_messages(s, a.wait_stats, F)
     if is_ready:
-        _read_headers(s, a, s.base + signals.slot_offset(s, sequence, F), False, F)
-    if signals.has_failed(s, F):
+        slot = s.base + signals.slot_offset(s, sequence, F)
+        _keep_headers(s, a, slot, F)
+        _read_headers(s, a, slot, False, F)
+    if reports.has_failed(s, F):
         _clear_counts(s, a, F)
 
 
@@ -27,6 +30,7 @@ def dispatch_receive(s: Launch, a: DispatchArgs, F: tl.constexpr) -> None:
     if routing.is_round_needed(s, a, F):
         sequence, is_ready = signals.await_messages(s, a.wait_stats, F)
         slot = s.base + signals.slot_offset(s, sequence, F)
+        is_ready &= a.only_counts == 0
         if is_ready:
             if s.round_index == 0:
                 cursors, is_ready = _read_headers(s, a, slot, True, F)
@@ -37,7 +41,7 @@ def dispatch_receive(s: Launch, a: DispatchArgs, F: tl.constexpr) -> None:
                 _unpack_share(s, a, sequence, (item % F.R, item // F.R, num_shares), cursors, F)
                 item += tl.num_programs(0)
         if signals.is_last_program(s, F):
-            if signals.has_failed(s, F):
+            if reports.has_failed(s, F):
                 _clear_counts(s, a, F)
             else:
                 signals.give_credit(s, sequence, F)
@@ -60,10 +64,14 @@ def _read_headers(s: Launch, a: DispatchArgs, slot: tl.tensor, UNPACKS: tl.const
     """Returns each source's first row for each expert, followed by its first entry; and whether all is well."""
     ranks, experts = tl.arange(0, F.RP), tl.arange(0, F.LP)
     is_rank, is_expert = ranks < F.R, experts < routing.num_experts_of(s.rank, F)
-    headers = pointer(slot + ranks.to(tl.int64) * s.part_bytes, tl.int32)
-    sent = tl.load(headers, mask=is_rank, other=0)
-    entries = tl.load(headers + 1 + s.rank, mask=is_rank, other=0)
-    counts = tl.load(headers[:, None] + 1 + F.R + experts[None, :], mask=is_rank[:, None] & is_expert[None, :], other=0)
+    if F.padded:
+        headers = pointer(slot + ranks.to(tl.int64) * s.part_bytes, tl.int32)
+        is_read = is_rank & ~is_masked(s, ranks, F)
+    else:
+        headers, is_read = _kept_header(a.sent, ranks, F), is_rank
+    sent = tl.load(headers, mask=is_read, other=0)
+    entries = tl.load(headers + 1 + s.rank, mask=is_read, other=0)
+    counts = tl.load(headers[:, None] + 1 + F.R + experts[None, :], mask=is_read[:, None] & is_expert[None, :], other=0)
 
     most = a.round_tokens if F.padded else 0x7FFFFFFF // F.R
     is_bad = (entries < 0) | (entries > sent) | (sent > most)
@@ -78,14 +86,14 @@ def _read_headers(s: Launch, a: DispatchArgs, slot: tl.tensor, UNPACKS: tl.const
 
     is_well = not any_of(is_bad)
     if not is_well:
-        signals.fail(s, F.CORRUPT, tl.min(tl.where(is_bad, ranks, F.R)), 0, F)
+        reports.fail(s, F.CORRUPT, tl.min(tl.where(is_bad, ranks, F.R)), 0, F)
     if (a.token_bound > 0) & (tl.max(sent) > a.token_bound):
-        signals.fail(s, F.TOO_MANY_TOKENS, tl.max(sent), a.token_bound, F)
+        reports.fail(s, F.TOO_MANY_TOKENS, tl.max(sent), a.token_bound, F)
     if UNPACKS:
         if needed > a.num_rows:
-            signals.fail(s, F.TOO_MANY_ROWS, needed, a.num_rows, F)
+            reports.fail(s, F.TOO_MANY_ROWS, needed, a.num_rows, F)
         elif tl.sum(entries) > a.num_entries:
-            signals.fail(s, F.TOO_MANY_ROWS, tl.sum(entries), a.num_entries, F)
+            reports.fail(s, F.TOO_MANY_ROWS, tl.sum(entries), a.num_entries, F)
         is_well &= (needed <= a.num_rows) & (tl.sum(entries) <= a.num_entries)
         if F.packed:
             _zero_gaps(s, a, starts + totals, tl.where(is_well & (a.zero_padding != 0), starts + room, 0), F)
@@ -100,8 +108,6 @@ def _read_headers(s: Launch, a: DispatchArgs, slot: tl.tensor, UNPACKS: tl.const
         if F.padded:
             ranges = pointer(a.layout_range, tl.int64) + experts[None, :] * F.R + ranks[:, None]
             tl.store(ranges, (before.to(tl.int64) << 32) | counts, mask=is_rank[:, None] & is_expert[None, :])
-        elif not UNPACKS:
-            _write_matrix(s, a, slot, F)
         if UNPACKS & (a.expert_stats != 0):
             tl.atomic_add(pointer(a.expert_stats, tl.int32) + experts, totals, mask=is_expert, sem="relaxed")
     cursors = starts.to(tl.int32)[None, :] + before
@@ -109,12 +115,27 @@ def _read_headers(s: Launch, a: DispatchArgs, slot: tl.tensor, UNPACKS: tl.const
 
 
 @triton.jit
-def _write_matrix(s: Launch, a: DispatchArgs, slot: tl.tensor, F: tl.constexpr) -> None:
-    ranks = tl.arange(0, F.RP)
-    sums = tl.zeros([F.RP], tl.int32)
+def _kept_header(sent: tl.tensor, source: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    return pointer(sent, tl.int32) + F.headers_at + source * (F.R + F.cursor_words)
+
+
+@triton.jit
+def _keep_headers(s: Launch, a: DispatchArgs, slot: tl.tensor, F: tl.constexpr) -> None:
+    """They fix every row's place. A rank that is masked later keeps its rows, also when the routing is repeated."""
+    index = tl.arange(0, F.header_block)
+    is_word, sums = index < F.R + F.cursor_words, tl.zeros(index.shape, tl.int32)
     for source in range(F.R):
-        sums += tl.load(pointer(slot + s.part_bytes * source, tl.int32) + 1 + ranks, mask=ranks < F.R)
-        tl.store(pointer(a.sent, tl.int32) + F.matrix_at + source * F.R + ranks, sums, mask=ranks < F.R)
+        is_lost = flag(is_masked(s, source + tl.zeros((), tl.int32), F))
+        words = tl.load(pointer(slot + s.part_bytes * source, tl.int32) + index, mask=is_word & ~is_lost, other=0)
+        if F.can_shrink:
+            words += tl.load(
+                _kept_header(a.origin, source, F) + index, mask=is_word & is_lost & flag(a.origin != 0), other=0
+            )
+        tl.store(_kept_header(a.sent, source, F) + index, words, mask=is_word)
+        sums += words
+        matrix = pointer(a.sent, tl.int32) + F.matrix_at + source * F.R
+        tl.store(matrix + index - 1, sums, mask=(index > 0) & (index <= F.R))
+    tl.debug_barrier()
 
 
 @triton.jit
@@ -149,7 +170,7 @@ def _unpack_share(
     cursor = tl.sum(tl.where(is_source, cursors, 0), axis=0)
     first_entry, count = element(cursor, F.cursor_words - 1), signals.count_from(s, source, sequence, F)
     if (count < 0) | (count > a.round_tokens) | (count > a.num_entries - first_entry):
-        signals.fail(s, F.CORRUPT, source, 0, F)
+        reports.fail(s, F.CORRUPT, source, 0, F)
     else:
         records = s.base + signals.slot_offset(s, sequence, F) + s.part_bytes * source + F.header_bytes
         index, stop = share_of(count, share_index, num_shares)
@@ -197,7 +218,7 @@ def _unpack_record(
     rows = tl.zeros([F.KP], tl.int64) + (index if F.by_rank else routing.look_up(cursor, ids))
     is_here = (ids >= 0) & (ids < routing.num_experts_of(s.rank, F)) & (rows >= 0) & (rows < a.num_rows)
     if any_of(~is_here & (ids != -1)):
-        signals.fail(s, F.CORRUPT, source, 0, F)
+        reports.fail(s, F.CORRUPT, source, 0, F)
     ids = tl.where(is_here, ids, -1)
     is_first = is_here & (routing.earlier_equal(ids) == 0)
     noted = rows if F.by_rank else tl.where(is_first, rows, -2 - rows)

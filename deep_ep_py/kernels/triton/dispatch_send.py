@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from deep_ep_py.kernels.interface import DispatchArgs
-from deep_ep_py.kernels.triton import numerics, routing, signals
+from deep_ep_py.kernels.triton import numerics, reports, routing, signals
 from deep_ep_py.kernels.triton.primitives import any_of, element, pointer, share_of
 from deep_ep_py.kernels.triton.rows import copy_row, scatter
 from deep_ep_py.kernels.triton.spec import Launch
@@ -16,6 +16,7 @@ def dispatch_send(s: Launch, a: DispatchArgs, F: tl.constexpr) -> None:
     if routing.is_round_needed(s, a, F):
         program, num_programs, ranks = tl.program_id(0), tl.num_programs(0), tl.arange(0, F.RP)
         begin, end = routing.round_range(s, a)
+        end = tl.where(a.only_counts != 0, begin, end)
         token, stop = share_of(end - begin, program, num_programs)
         token, stop = begin + token, begin + stop
         next_records, next_rows, counts = routing.scan_round(a.topk_idx, (begin, token, end), False, F)
@@ -46,7 +47,8 @@ def dispatch_send(s: Launch, a: DispatchArgs, F: tl.constexpr) -> None:
 def _write_header(a: DispatchArgs, peer: tl.tensor, address: tl.tensor, F: tl.constexpr) -> None:
     per_rank, per_expert = routing.count_for(peer, a.topk_idx, a.num_tokens, tl.zeros((), tl.int64), F)
     header, ranks, experts = pointer(address, tl.int32), tl.arange(0, F.RP), tl.arange(0, F.LP)
-    tl.store(header, tl.cast(a.num_tokens, tl.int32))
+    agreed = tl.load(pointer(a.agreed, tl.int32) + F.max_tokens_at, mask=a.agreed != 0, other=0)
+    tl.store(header, tl.maximum(tl.cast(a.num_tokens, tl.int32), agreed))
     tl.store(header + 1 + ranks, per_rank, mask=ranks < F.R)
     tl.store(header + 1 + F.R + experts, per_expert, mask=experts < routing.num_experts_of(peer, F))
 
@@ -61,7 +63,7 @@ def _pack_token(
     given = routing.load_given_ids(a.topk_idx, token * F.K + picks, is_pick, F)
     ids = routing.valid_ids(given, F)
     if any_of(given != ids):
-        signals.refuse(s, F.BAD_ID, token, element(given, tl.min(tl.where(given != ids, picks, F.KP))), F)
+        reports.refuse(s, F.BAD_ID, token, element(given, tl.min(tl.where(given != ids, picks, F.KP))), F)
     saved = routing.saved_picks(a.sent, token, F) + picks
     tl.store(saved, ids, mask=is_pick)
 

@@ -85,7 +85,9 @@ def scan_round(address: tl.tensor, span: tl.tuple, SAVED: tl.constexpr, F: tl.co
         picks_before += tl.where(is_before, counts, 0)
         start += F.scan_tokens
     totals = tl.sum(picks, axis=0)
-    next_rows = tl.cumsum(totals, 0) - totals + tl.sum(picks_before, axis=0)
+    next_rows = tl.sum(picks_before, axis=0)
+    if not F.can_shrink:  # or else each rank has rows of its own
+        next_rows += tl.cumsum(totals, 0) - totals
     return tl.sum(records_before, axis=0), next_rows, tl.sum(records, axis=0)
 
 

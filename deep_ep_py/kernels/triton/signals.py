@@ -1,13 +1,13 @@
-"""Signal and wait. No program waits for another of its own kernel: the last one to finish signals."""
+"""Lines, credits and barriers. A kernel signals from the last of its programs to finish."""
 
 import triton
 import triton.language as tl
 
 from deep_ep_py.kernels.triton import remote
-from deep_ep_py.kernels.triton.primitives import any_of, clock_ns, flag, load_acquire, pause, pointer, store_release
+from deep_ep_py.kernels.triton.primitives import any_of, pointer, store_release
+from deep_ep_py.kernels.triton.reports import fail, has_failed
 from deep_ep_py.kernels.triton.spec import Launch
-
-_PATIENCE_NS = tl.constexpr(100_000)  # only a longer wait reads the host's "gone" words, which is slow
+from deep_ep_py.kernels.triton.waits import acquire, is_masked
 
 
 @triton.jit
@@ -49,81 +49,26 @@ def outbox(s: Launch, peer: tl.tensor, sequence: tl.tensor, offset: tl.tensor, F
     address = base + slot_offset(s, sequence, F) + offset
     if F.has_staging:
         address = tl.where(base != 0, address, _staging(s, peer, sequence, F) + F.LINE_BYTES)
+    if F.can_shrink:  # nobody reads a masked rank's part of this rank's slot
+        address = tl.where(is_masked(s, peer, F), s.base + slot_offset(s, sequence, F) + s.part_bytes * peer, address)
     return address
 
 
 @triton.jit
-def _report(
-    s: Launch, at: tl.constexpr, code: tl.tensor, a: tl.tensor, b: tl.tensor, c: tl.tensor, F: tl.constexpr
-) -> None:
-    words, index = pointer(s.report, tl.int64) + at, tl.arange(0, F.WIDE)  # so that one thread stores each word
-    numbers = tl.where(index == 1, a, tl.where(index == 2, b, c)).to(tl.int64)
-    tl.store(words + index, numbers, mask=(index > 0) & (index < 4))
-    tl.debug_barrier()  # the host reads the code first
-    store_release(words + index, tl.zeros([F.WIDE], tl.int64) + code, index == 0)
+def pick_rows_offset(s: Launch, sender: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """Where in a slot the rows that `sender` returns by pick are numbered from."""
+    return s.part_bytes * sender * F.can_shrink
 
 
 @triton.jit
-def _is_first_to_set(s: Launch, word: tl.constexpr) -> tl.tensor:
-    return tl.atomic_xchg(pointer(s.control, tl.int64) + word, 1, sem="relaxed") == 0
-
-
-@triton.jit
-def fail(s: Launch, code: tl.constexpr, a: tl.tensor, b: tl.tensor, F: tl.constexpr) -> None:
-    """Stops the buffer: until the host resets it, every wait fails at once and nothing is signalled."""
-    if _is_first_to_set(s, F.FAILED):
-        _report(s, F.FAULT, code, a, b, 0, F)
-
-
-@triton.jit
-def refuse(s: Launch, code: tl.constexpr, token: tl.tensor, value: tl.tensor, F: tl.constexpr) -> None:
-    if _is_first_to_set(s, F.REFUSED):
-        _report(s, F.REFUSAL, code, token, value, F.E, F)
-
-
-@triton.jit
-def has_failed(s: Launch, F: tl.constexpr) -> tl.tensor:
-    # One thread does a scalar atomic and shares the result, so the whole program branches alike.
-    return tl.atomic_add(pointer(s.control, tl.int64) + F.FAILED, 0, sem="relaxed") != 0
-
-
-@triton.jit
-def _acquire(s: Launch, offset: tl.tensor, value: tl.tensor, stats: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    """Waits until each rank's word, one line after another from `offset`, has reached `value`. False if it fails.
-
-    Threads see different clocks and words. The vectors are as wide as the program, so each maximum is taken over all
-    its threads, and they all leave the loop together.
-    """
-    ranks = tl.arange(0, F.WIDE)
-    words, control = pointer(s.base + offset + ranks * F.LINE_BYTES, tl.int64), pointer(s.control, tl.int64)
-    report = pointer(s.report, tl.int64) + F.MISSING + ranks
-    resets, start = tl.load(control + F.RESETS), clock_ns()
-    waited, states = tl.zeros([F.WIDE], tl.int64), (ranks < F.R).to(tl.int32)
-    state = tl.full((), 1, tl.int32)  # of a rank, and the worst of all: 0 arrived, 1 awaited, 2 given up, 3 failed
-    while state == 1:
-        elapsed = clock_ns() - start
-        # A rank may do its part and then leave, so its line is read after its "gone" word.
-        gone = tl.load(report + F.R, mask=(states == 1) & flag(elapsed > _PATIENCE_NS), other=0, volatile=True)
-        failed = tl.load(control + F.FAILED, volatile=True)
-        is_missing = (states == 1) & (load_acquire(words, states == 1) < value)
-        waited = tl.where(is_missing, elapsed, waited)
-        states = tl.where(is_missing, tl.where((gone > resets) | (elapsed > s.timeout_ns), 2, 1), 0)
-        state = tl.max(tl.where(failed != 0, 3, states))
-        if state == 1:
-            pause()
-    tl.debug_barrier()  # each acquiring thread vouches for the others
-    if state == 2:  # noqa: SIM102 (Triton's `and` would run both sides)
-        if _is_first_to_set(s, F.FAILED):
-            tl.store(report, (states == 2).to(tl.int64), mask=ranks < F.R)
-            _report(s, F.FAULT, F.DEADLINE, 0, 0, 0, F)
-    if (stats != 0) & (tl.program_id(0) == 0):
-        tl.atomic_add(pointer(stats, tl.int64) + ranks, waited, mask=ranks < F.R, sem="relaxed")
-    return state == 0
+def _is_remote(s: Launch, peer: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    return (mapped(s, peer, F) == 0) & ~is_masked(s, peer, F)
 
 
 @triton.jit
 def _release_mapped(s: Launch, offset: tl.tensor, value: tl.tensor, F: tl.constexpr) -> None:
-    bases = mapped(s, tl.arange(0, F.WIDE), F)
+    ranks = tl.arange(0, F.WIDE)
+    bases = tl.where(is_masked(s, ranks, F), 0, mapped(s, ranks, F))
     tl.debug_barrier()  # or the signal could overtake the stores of other warps
     store_release(pointer(bases + offset, tl.int64), tl.zeros([F.WIDE], tl.int64) + value, bases != 0)
 
@@ -134,7 +79,7 @@ def _release(s: Launch, offset: tl.tensor, value: tl.tensor, F: tl.constexpr) ->
     _release_mapped(s, offset, value, F)
     if F.has_staging:
         for peer in range(F.R):
-            if mapped(s, peer, F) == 0:
+            if _is_remote(s, peer, F):
                 remote.signal(s.base + offset, value, peer)
 
 
@@ -147,6 +92,9 @@ def is_last_program(s: Launch, F: tl.constexpr) -> tl.tensor:
     if is_last:
         tl.store(finished, 0)
         tl.store(pointer(s.control, tl.int64) + F.REFUSED, 0)
+        if F.can_shrink:
+            tl.store(pointer(s.control, tl.int64) + F.ENTERED, 0)
+            tl.store(pointer(s.control, tl.int64) + F.IS_DECIDED, 0)
     return is_last
 
 
@@ -154,7 +102,7 @@ def is_last_program(s: Launch, F: tl.constexpr) -> tl.tensor:
 def await_credit(s: Launch, F: tl.constexpr) -> tuple:
     """Returns the sequence number of this send, and whether its slot is free."""
     sequence = tl.load(counters(s, F) + F.SENT) + 1
-    return sequence, _acquire(s, _credits_offset(s, sequence, F), sequence - 2, tl.zeros((), tl.int64), F)
+    return sequence, acquire(s, F.CREDIT, _credits_offset(s, sequence, F), sequence - 2, tl.zeros((), tl.int64), F)
 
 
 @triton.jit
@@ -176,7 +124,13 @@ def describe(
     words = tl.where(index == F.MESSAGE_OFFSET, extent[0], words)
     words = tl.where(index == F.COUNT, count[:, None], words)
     words = tl.where(index == F.MESSAGE_BYTES, (tl.zeros(peers.shape, tl.int64) + extent[1])[:, None], words)
-    tl.store(pointer(lines, tl.int64)[:, None] + index, words, mask=(peers < F.R)[:, None] & (index > 0))
+    is_told = (peers < F.R) & ~is_masked(s, peers, F)
+    tl.store(pointer(lines, tl.int64)[:, None] + index, words, mask=is_told[:, None] & (index > 0))
+
+
+@triton.jit
+def _count_send(s: Launch, F: tl.constexpr) -> None:
+    tl.atomic_add(pointer(s.control, tl.int64) + F.SENDS, 1, sem="relaxed")
 
 
 @triton.jit
@@ -184,6 +138,7 @@ def post(s: Launch, sequence: tl.tensor, F: tl.constexpr) -> None:
     """Ends a send kernel: the last program tells every rank that its message is complete."""
     if is_last_program(s, F):  # noqa: SIM102
         if not has_failed(s, F):
+            _count_send(s, F)
             tl.store(counters(s, F) + F.SENT, sequence)
             tl.store(counters(s, F) + F.TICKETS + s.ticket, sequence)
             line = lines_offset(s, sequence, F) + s.rank * F.LINE_BYTES
@@ -197,7 +152,7 @@ def _put_messages(s: Launch, sequence: tl.tensor, line: tl.tensor, F: tl.constex
     """Each remote rank gets its message in one put, and then its line in one put-with-signal."""
     for step in range(F.R):
         peer = (s.rank + step) % F.R  # so that the ranks do not all start with the same one
-        if mapped(s, peer, F) == 0:
+        if _is_remote(s, peer, F):
             staging = _staging(s, peer, sequence, F)
             num_bytes = tl.load(pointer(staging, tl.int64) + F.MESSAGE_BYTES)
             if num_bytes > 0:
@@ -206,7 +161,7 @@ def _put_messages(s: Launch, sequence: tl.tensor, line: tl.tensor, F: tl.constex
     remote.fence()
     for step in range(F.R):
         peer = (s.rank + step) % F.R
-        if mapped(s, peer, F) == 0:
+        if _is_remote(s, peer, F):
             remote.put_signal(line + 8, _staging(s, peer, sequence, F) + 8, F.LINE_BYTES - 8, line, sequence, peer)
 
 
@@ -215,12 +170,12 @@ def await_messages(s: Launch, stats: tl.tensor, F: tl.constexpr) -> tuple:
     """Returns the sequence number of this receive, and whether every rank has posted it on the same terms."""
     sequence = tl.load(counters(s, F) + F.TICKETS + s.ticket)
     offset = lines_offset(s, sequence, F)
-    is_ready = _acquire(s, offset, sequence, stats, F)
+    is_ready = acquire(s, F.MESSAGES, offset, sequence, stats, F)
     if is_ready:
         ranks, index = tl.arange(0, F.RP), tl.arange(0, 16)[None, :]
         lines = pointer(s.base + offset, tl.int64) + index
         is_term = (index != F.COUNT) & (index < F.FINGERPRINT + F.NUM_TERMS)
-        mask = (ranks < F.R)[:, None] & is_term
+        mask = ((ranks < F.R) & ~is_masked(s, ranks, F))[:, None] & is_term
         differs = mask & (tl.load(lines + 16 * ranks[:, None], mask=mask) != tl.load(lines + 16 * s.rank))
         is_ready = not any_of(differs)
         if not is_ready:
@@ -231,7 +186,7 @@ def await_messages(s: Launch, stats: tl.tensor, F: tl.constexpr) -> tuple:
 @triton.jit
 def count_from(s: Launch, sender: tl.tensor, sequence: tl.tensor, F: tl.constexpr) -> tl.tensor:
     lines = pointer(s.base + lines_offset(s, sequence, F), tl.int64)
-    return tl.load(lines + 16 * sender + F.COUNT, mask=sender < F.R, other=0)
+    return tl.load(lines + 16 * sender + F.COUNT, mask=(sender < F.R) & ~is_masked(s, sender, F), other=0)
 
 
 @triton.jit
@@ -243,6 +198,7 @@ def give_credit(s: Launch, sequence: tl.tensor, F: tl.constexpr) -> None:
 def arrive(s: Launch, F: tl.constexpr) -> None:
     """The first half of a barrier, in one program."""
     number = tl.atomic_add(pointer(s.control, tl.int64) + F.MEETINGS, 1, sem="relaxed") + 1
+    _count_send(s, F)
     if F.has_staging:
         remote.fence()  # a credit that arrived after the barrier would land on lines that were zeroed
     if not has_failed(s, F):
@@ -252,4 +208,4 @@ def arrive(s: Launch, F: tl.constexpr) -> None:
 @triton.jit
 def await_arrivals(s: Launch, F: tl.constexpr) -> None:
     number = tl.load(pointer(s.control, tl.int64) + F.MEETINGS)
-    _acquire(s, s.control - s.base + F.LINE_BYTES, number, tl.zeros((), tl.int64), F)
+    acquire(s, F.MESSAGES, s.control - s.base + F.LINE_BYTES, number, tl.zeros((), tl.int64), F)

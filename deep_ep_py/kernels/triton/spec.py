@@ -6,7 +6,7 @@ from typing import NamedTuple
 from triton import next_power_of_2
 
 from deep_ep_py import layout
-from deep_ep_py.kernels.interface import Fault, Report
+from deep_ep_py.kernels.interface import Column, Fault, Report, Wait
 from deep_ep_py.layout import Cast, CombineFormat, Control, Counter, DispatchFormat, Entry, Line, Rows
 
 NUM_WARPS = 8
@@ -41,8 +41,11 @@ class Words:
     MEETINGS, FAILED, REFUSED, RESETS = map(int, (Control.MEETINGS, Control.FAILED, Control.REFUSED, Control.RESETS))
     TOKEN, RETURN_ROW, PICKS = map(int, (Entry.TOKEN, Entry.RETURN_ROW, Entry.PICKS))
     MESSAGE_OFFSET, MESSAGE_BYTES = int(Line.MESSAGE_OFFSET), int(Line.MESSAGE_BYTES)
-    FAULT, REFUSAL, MISSING = map(int, (Report.FAULT, Report.REFUSAL, Report.MISSING))
-    DEADLINE, MISMATCH, CORRUPT = map(int, (Fault.DEADLINE, Fault.MISMATCH, Fault.CORRUPT))
+    SENDS, ENTERED, IS_DECIDED = map(int, (Control.SENDS, Control.ENTERED, Control.IS_DECIDED))
+    FAULT, REFUSAL, POSITION, HEARTBEAT, IS_EVICTED, COLUMNS = map(int, Report)
+    MISSING, WAITED_NS, GONE, EXCUSES, MASKED = map(int, Column)
+    NEIGHBOURS, MESSAGES, CREDIT = map(int, Wait)
+    DEADLINE, MISMATCH, CORRUPT, EVICTED = map(int, (Fault.DEADLINE, Fault.MISMATCH, Fault.CORRUPT, Fault.EVICTED))
     TOO_MANY_ROWS, TOO_MANY_TOKENS = int(Fault.TOO_MANY_ROWS), int(Fault.TOO_MANY_TOKENS)
     BAD_ID, NOT_DISPATCHED, WEIGHT_CHANGED = map(int, (Fault.BAD_ID, Fault.NOT_DISPATCHED, Fault.WEIGHT_CHANGED))
 
@@ -55,6 +58,7 @@ class Spec(Words):
     RP: int
     WIDE: int  # a vector this long has an element for every rank and every thread
     has_staging: bool
+    can_shrink: bool
     credits_offset: int
     counters_offset: int
     head_bytes: int
@@ -74,6 +78,8 @@ class Spec(Words):
     expert_counts_at: int = 0
     expert_ends_at: int = 0
     matrix_at: int = 0
+    headers_at: int = 0
+    header_block: int = 0  # holds a header's words
     cursors_at: int = 0
     cursor_words: int = 0
     tokens_at: int = 0
@@ -109,13 +115,14 @@ class Spec(Words):
     num_terms: int = 0  # the most rows that come back for one token
 
 
-def lane_fields(num_ranks: int, has_staging: bool) -> dict:
+def lane_fields(num_ranks: int, has_staging: bool = False, can_shrink: bool = False) -> dict:
     lane = layout.LaneLayout(num_ranks, 0, 0)
     return {
         "R": num_ranks,
         "RP": next_power_of_2(num_ranks),
         "WIDE": max(_THREADS, next_power_of_2(num_ranks)),
         "has_staging": has_staging,
+        "can_shrink": can_shrink,
         "credits_offset": lane.credits_offset,
         "counters_offset": lane.counters_offset,
         "head_bytes": lane.head_bytes,
@@ -139,6 +146,7 @@ def route_fields(route: layout.RouteFormat) -> dict:
         "LP": max(32, next_power_of_2(most_local + 1)),
         "scan_tokens": max(1, min(_THREADS, 16 * _THREADS // pairs)),
         "cursor_words": most_local + 1,
+        "header_block": next_power_of_2(1 + route.num_ranks + most_local),
         "padded": route.rows == Rows.PADDED,
         "by_rank": route.rows == Rows.BY_RANK,
         "packed": route.rows == Rows.PACKED,

@@ -33,7 +33,7 @@ class TritonKernels:
         link, self._layout, self._device = site.link, site.layout, device
         self._num_ranks, self._library = site.layout.num_ranks, link.library
         self._peers = torch.tensor([link.addresses, link.staging or link.addresses], dtype=torch.int64, device=device)
-        self._common = spec.lane_fields(self._num_ranks, has_staging=bool(link.staging))
+        self._common = spec.lane_fields(self._num_ranks, bool(link.staging), site.layout.can_shrink)
         base = link.memory.data_ptr()
         self._launch = Launch(
             rank=site.rank,
