@@ -2,10 +2,9 @@
 
 import contextlib
 import fcntl
-import gzip
 import os
-import shutil
 import time
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,19 +12,22 @@ from deep_ep_py.options import Options
 from deep_ep_py.trace.format import FileName, members, new_run_name
 
 _TIDY_SECS = 60
+_CHUNK_BYTES = 4 << 20
+_LONG_LINE_BYTES = 500
+_GZIP = 16 + zlib.MAX_WBITS
 _MIN_FILES = 4  # that fit a rank's share of the disk, so that cleaning up never takes all of the past
 
 
 class Series:
     """Only the writer's thread uses it. A failure raises OSError, and leaves whole lines only."""
 
-    def __init__(self, options: Options, rank: int, header: Callable[[], dict]) -> None:
+    def __init__(self, options: Options, rank: int, header: Callable[[str, int], dict]) -> None:
         assert options.trace_dir
         self.run = new_run_name()
         self.folder = Path(options.trace_dir).expanduser().absolute()
         self._options, self._rank, self._header = options, rank, header
         self._file_bytes = min(options.trace_file_bytes, options.trace_max_bytes // _MIN_FILES)
-        self._part, self._size, self._fd = 0, 0, -1
+        self._part, self._first_line, self._size, self._fd = 0, 0, 0, -1
         self._opened_at, self._tidy_at = 0.0, 0.0
         self.num_lines = 0
         """The records written so far, which is the number of the next."""
@@ -35,6 +37,11 @@ class Series:
                 raise PermissionError("it is not writable")
         except (OSError, ValueError) as error:
             raise ValueError(f"trace_dir is {str(self.folder)!r}, which cannot hold a log: {error}") from None
+
+    def join(self, run: str) -> None:
+        """Takes the name that another rank chose, before anything is written. It goes into paths, so it is checked."""
+        if FileName.parse(str(FileName(run, 0, 0))) and not self.num_lines:
+            self.run = run
 
     def append(self, records: list[bytes]) -> None:
         """Numbers and writes `records`, each the members of a JSON object. `num_lines` says how far it got."""
@@ -72,10 +79,11 @@ class Series:
     def _open(self) -> None:
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
         self._fd, self._size, self._opened_at = _create(self._path()), 0, time.monotonic()
+        self._first_line = self.num_lines
         with contextlib.suppress(OSError):  # some network file systems have no locks
             fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)  # keeps other recorders from cleaning it up
         try:
-            self._write(b"{%b}\n" % members({**self._header(), "run": self.run, "part": self._part}))
+            self._write(b"{%b}\n" % members(self._header(self.run, self._part)))
         except OSError:
             os.close(self._fd)
             self._fd = -1
@@ -95,10 +103,15 @@ class Series:
     def _rotate(self) -> None:
         """While a plain file exists it is the one that counts, so a kill at any point loses nothing."""
         plain, packed = self._path(), self._path(True)
+        # Long lines are mostly routing, in which a search for repeats takes three times as long and finds few.
+        is_routing = self._size > _LONG_LINE_BYTES * (self.num_lines - self._first_line)
+        compressor = zlib.compressobj(1, wbits=_GZIP, strategy=zlib.Z_HUFFMAN_ONLY if is_routing else 0)
         with contextlib.suppress(OSError), open(_create(packed), "wb") as target:
             try:
-                with plain.open("rb") as source, gzip.GzipFile("", "wb", 1, target) as compressor:
-                    shutil.copyfileobj(source, compressor, 4 << 20)
+                with plain.open("rb") as source:
+                    while chunk := source.read(_CHUNK_BYTES):
+                        target.write(compressor.compress(chunk))
+                target.write(compressor.flush())
                 target.flush()
             except OSError:
                 packed.unlink()

@@ -1,6 +1,6 @@
 """What the writer and the reader of a log agree on. `docs/tracing.md` describes it for other programs."""
 
-import base64
+import binascii
 import json
 import re
 import secrets
@@ -11,6 +11,7 @@ import numpy as np
 
 FORMAT = "deep_ep_py trace"
 VERSION = 1
+CASTS = ("none", "fp8", "fp8_round_scale", "fp8_ue8m0")
 
 _FILE_NAME = re.compile(r"deep-ep-(\d{8}T\d{6}Z-[0-9a-f]{8})-rank(\d+)-(\d+)\.jsonl(\.gz)?", re.ASCII)
 
@@ -48,15 +49,28 @@ def members(fields: dict[str, Any]) -> bytes:
     return _encode(fields)[1:-1].encode()
 
 
-def pack_ids(ids: np.ndarray, num_experts: int) -> bytes:
-    """Base64 of the fewest bytes that tell the picks apart. Whatever picks no expert becomes `num_experts` or more."""
-    ids = np.minimum(ids.view(f"u{ids.itemsize}"), num_experts)
-    return base64.b64encode(ids.astype(np.min_scalar_type(ids.max(initial=0)).newbyteorder("<")).tobytes())
+def outcome_of(outcome: str | BaseException) -> dict[str, str]:
+    if isinstance(outcome, BaseException):
+        return {"outcome": type(outcome).__name__, "error": str(outcome)}
+    return {"outcome": outcome}
+
+
+def pack_ids(raw: bytes, id_bytes: int, num_experts: int) -> bytes:
+    """Base64 of the low bytes of each id in `raw`: as few as leave -1 at `num_experts` or more."""
+    if num_experts < 256 or (num_experts == 256 and 255 not in raw[1::id_bytes]):
+        raw = raw[::id_bytes]
+    else:
+        raw = np.frombuffer(raw, f"i{id_bytes}").astype("<u2" if num_experts < 65536 else "<u4").tobytes()
+    return binascii.b2a_base64(raw, newline=False)
+
+
+def pack_unchecked_ids(ids: np.ndarray, num_experts: int) -> bytes:
+    return pack_ids(np.where((ids >= 0) & (ids < num_experts), ids, -1).tobytes(), ids.itemsize, num_experts)
 
 
 def unpack_ids(text: str, num_tokens: int, num_topk: int, num_experts: int) -> np.ndarray:
     """int64 [T, K], with -1 for no expert."""
-    data, count = base64.b64decode(text, validate=True), num_tokens * num_topk
+    data, count = binascii.a2b_base64(text, strict_mode=True), num_tokens * num_topk
     width = len(data) // count if count else 1
     if width not in (1, 2, 4) or len(data) != width * count:
         raise ValueError(f"ids has {len(data)} bytes, which does not fit {num_tokens} tokens of {num_topk} picks")

@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from deep_ep_py.options import Options
-from deep_ep_py.trace.format import members
+from deep_ep_py.trace.format import members, outcome_of
 from deep_ep_py.trace.writer import Writer
 
 
@@ -30,7 +30,7 @@ class Recorder:
     """
 
     def __init__(self, options: Options, rank: int, num_ranks: int) -> None:
-        self.writer = Writer(options, rank, num_ranks, {})
+        self.writer = Writer(options, rank, num_ranks)
         # Unlike atexit, this also runs when a worker of multiprocessing ends, and never in a forked child.
         self._close = multiprocessing.util.Finalize(self, self.writer.close, exitpriority=0)
 
@@ -43,10 +43,8 @@ class Recorder:
         activations, prompts, or keys that were made from a prompt.
         """
         record = {"op": op, "start_ns": start_ns - self.writer.origin_ns, "ns": time.monotonic_ns() - start_ns}
-        if isinstance(outcome, BaseException):
-            fields["error"], outcome = str(outcome), type(outcome).__name__
-        self.writer.put(members({**record, "outcome": outcome, **fields}))
-        if "error" in fields:  # the process may be about to end
+        self.writer.put(members({**record, **outcome_of(outcome), **fields}))
+        if isinstance(outcome, BaseException):  # the process may be about to end
             self.writer.wake()
 
     def declare(self, name: str, **fields: Any) -> None:
@@ -54,9 +52,7 @@ class Recorder:
 
         Every later file repeats it in its header, so it outlives the clean-up of old files.
         """
-        value = json.loads(b"{%b}" % members(fields))
-        record = {"op": "state", "start_ns": time.monotonic_ns() - self.writer.origin_ns, "name": name, "value": value}
-        self.writer.put_state(name, value, members(record))
+        self.writer.put_state(name, json.loads(b"{%b}" % members(fields)))  # a copy, which the caller cannot change
 
     def flush(self) -> None:
         """Returns once the records so far are in their file, or after 5 s."""

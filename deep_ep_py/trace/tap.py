@@ -1,0 +1,174 @@
+"""Records the calls that pass through a session. Without a recorder, nothing here is in their way."""
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from ctypes import string_at
+from operator import sub
+from time import monotonic_ns
+from typing import Any
+
+from torch import Tensor
+
+from deep_ep_py.exchange.high_throughput import Route
+from deep_ep_py.exchange.session import Session
+from deep_ep_py.trace import calls
+from deep_ep_py.trace.format import members, pack_ids, pack_unchecked_ids
+from deep_ep_py.trace.recorder import Recorder
+
+_MAX_KINDS = 4096
+_MAX_HANDLES = 8192
+
+Note = tuple[str, tuple, bytes, Tensor | None, int]
+"""A call's name, its key, the members that link it to other calls, the ids to record, and E."""
+
+
+class Tap:
+    """Takes the place of the session's `run` and `reset`.
+
+    Ranks make the same calls, so they give each the same number: the resets so far, and the calls since.
+    """
+
+    def __init__(self, session: Session, recorder: Recorder) -> None:
+        self._session = weakref.ref(session)  # which holds this
+        self._run: Callable[..., Any] = type(session).run
+        self._recorder, self._put, self._origin_ns = recorder, recorder.writer.put, recorder.writer.origin_ns
+        self._totals = session.waited_ns.tolist
+        self._waited = self._totals()
+        self._num_resets = self._num_calls = 0
+        self._templates: dict[tuple, bytes] = {}
+        # Low-latency handles and receipts go by their id. One that is in use has not given its id to another.
+        self._handles: dict[int, tuple[bytes, bytes | None, int]] = {}
+        self._receipts: dict[int, bytes] = {}
+        # A route's number is kept on its storage, as autograd hands back other tensors than it was given.
+        self._mark = f"_deep_ep_{recorder.writer.series.run}"
+        session.run, session.reset = self.run, self.reset  # type: ignore[method-assign]
+
+    def run(self, call: str, body: Callable, args: tuple = (), is_async: bool = False, after: tuple = ()) -> Any:
+        start = monotonic_ns()
+        try:
+            return self._run(self._session(), call, self._observe, (call, body, args, is_async, start), is_async, after)
+        except BaseException as error:
+            self._record_failure(call, args, start, error)
+            raise
+
+    def reset(self, call: str, *args: Any, **keywords: Any) -> Any:
+        session: Any = self._session()
+        start = monotonic_ns()
+        result = type(session).reset(session, call, *args, **keywords)
+        self._num_resets, self._num_calls = self._num_resets + 1, 0
+        self._recorder.record(call, start, "ok", call=[self._num_resets, 0])
+        return result
+
+    def _observe(self, call: str, body: Callable, args: tuple, is_async: bool, start: int) -> Any:
+        """Runs under the session's lock, so records are in the order of the calls."""
+        result = body(*args)
+        end, before = monotonic_ns(), self._waited
+        self._waited = after = self._totals()
+        if call in NOTES:
+            op, key, more, ids, num_experts = NOTES[call](self, args, result)
+            if ids is not None:
+                more = b'%b,"ids":"%b"' % (more, pack_ids(_raw(ids), ids.itemsize, num_experts))
+            template = self._templates.get((op, is_async, key)) or self._new_template(op, is_async, key)
+            self._put(template % (start - self._origin_ns, end - start, *map(sub, after, before), more))
+        return result
+
+    def _new_template(self, op: str, is_async: bool, key: tuple) -> bytes:
+        """It takes the start, the duration, R waits, and further members."""
+        if len(self._templates) >= _MAX_KINDS:
+            self._templates.clear()
+        waits = b",".join([b"%d"] * len(self._waited))
+        times = b'"op":"%b","start_ns":%%d,"ns":%%d,"wait_ns":[%b]' % (op.encode(), waits)
+        fields = {"outcome": "ok", **calls.fields_of(key), **({"async": True} if is_async else {})}
+        template = self._templates[op, is_async, key] = b"%b,%b%%b" % (times, members(fields))
+        return template
+
+    def _next_number(self) -> bytes:
+        self._num_calls += 1
+        return b"[%d,%d]" % (self._num_resets, self._num_calls)
+
+    def _note_low_latency_dispatch(self, args: tuple, result: tuple) -> Note:
+        number, ids, handles = self._next_number(), args[1], self._handles
+        if len(handles) > _MAX_HANDLES:
+            self._handles = handles = dict(list(handles.items())[_MAX_HANDLES // 2 :])
+        handles.pop(id(result[2]), None)  # the newest goes last
+        raw = _raw(ids) if ids.is_cpu else None
+        handles[id(result[2])] = number, raw, args[4]
+        if result[3] is not None:
+            self._note_receipt(result[3], number)
+        key = calls.low_latency_dispatch_key(args)
+        if raw is None:
+            return "low_latency_dispatch", key, b',"call":' + number, ids, args[4]
+        more = b',"call":%b,"ids":"%b"' % (number, pack_ids(raw, ids.itemsize, args[4]))
+        return "low_latency_dispatch", key, more, None, 0
+
+    def _note_low_latency_combine(self, args: tuple, result: tuple) -> Note:
+        number, ids = self._next_number(), args[1]
+        if result[1] is not None:
+            self._note_receipt(result[1], number)
+        key = calls.low_latency_combine_key(args)
+        if (dispatch := self._handles.get(id(args[3]))) is None:
+            return "low_latency_combine", key, b',"call":' + number, None, 0
+        of, their_ids, num_experts = dispatch
+        if their_ids is not None and their_ids == _raw(ids):
+            ids = None
+        return "low_latency_combine", key, b',"call":%b,"of":%b' % (number, of), ids, num_experts
+
+    def _note_receipt(self, receipt: object, number: bytes) -> None:
+        if len(self._receipts) > _MAX_HANDLES:
+            self._receipts = {}
+        self._receipts[id(receipt)] = b',"of":' + number
+
+    def _note_hook(self, args: tuple, result: None) -> Note:
+        return "hook", calls.NO_FIELDS, self._receipts.get(id(args[0]), b""), None, 0
+
+    def _note_dispatch(self, args: tuple, result: Any) -> Note:
+        key, ids = calls.dispatch_key(args), args[1]
+        if type(ids) is Route:
+            return self._note_on_route("dispatch", key, ids)
+        number, made = self._next_number(), result[-1]
+        setattr((made if type(made) is Route else made.route).sent.untyped_storage(), self._mark, number)
+        return "dispatch", key, b',"call":' + number, calls.rank_ids(args[3]) if ids is None else ids, key[-1]
+
+    def _note_combine(self, args: tuple, result: tuple) -> Note:
+        return self._note_on_route("combine", calls.combine_key(args), args[1])
+
+    def _note_on_route(self, op: str, key: tuple, route: Route) -> Note:
+        if of := getattr(route.sent.untyped_storage(), self._mark, None):
+            return op, key, b',"call":%b,"of":%b' % (self._next_number(), of), None, 0
+        return (
+            op,
+            calls.routed_key(key, route),
+            b',"call":' + self._next_number(),
+            route.ids(),
+            route.format.num_experts,
+        )
+
+    def _note_barrier(self, args: tuple, result: None) -> Note:
+        return "barrier", calls.NO_FIELDS, b',"call":' + self._next_number(), None, 0
+
+    def _record_failure(self, call: str, args: tuple, start: int, error: BaseException) -> None:
+        before, self._waited = self._waited, self._totals()
+        fields: dict[str, Any] = {"wait_ns": list(map(sub, self._waited, before))}
+        with contextlib.suppress(Exception):  # the arguments may be anything
+            fields |= calls.fields_of(calls.KEYS[call](args))
+            if (ids := args[1]).is_cpu and ids.shape == (fields["tokens"], fields["topk"]):
+                fields["ids"] = pack_unchecked_ids(ids.long().numpy(), fields["experts"]).decode()
+        self._recorder.record("hook" if NOTES.get(call) is Tap._note_hook else call, start, error, **fields)
+
+
+NOTES: dict[str, Callable[[Tap, tuple, Any], Note]] = {
+    "low_latency_dispatch": Tap._note_low_latency_dispatch,
+    "low_latency_combine": Tap._note_low_latency_combine,
+    "low_latency_dispatch's hook": Tap._note_hook,
+    "low_latency_combine's hook": Tap._note_hook,
+    "dispatch": Tap._note_dispatch,
+    "combine": Tap._note_combine,
+    "barrier": Tap._note_barrier,
+}
+
+
+def _raw(ids: Tensor) -> bytes:
+    """The bytes of ids on the CPU that a call has accepted, in a third of the time that numpy takes."""
+    ids = ids.contiguous()
+    return string_at(ids.data_ptr(), ids.nbytes)
