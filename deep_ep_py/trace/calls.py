@@ -48,7 +48,7 @@ def _low_latency_dispatch(
     cast: int,
     hook: bool,
 ) -> Fields:
-    fields = _tokens(shape, dtype) | _picks(picks[1], id_dtype, num_experts)
+    fields = _tokens("low_latency_dispatch", shape, dtype) | _picks(picks[1], id_dtype, num_experts)
     if cast:
         scale_bytes = 4 * ceil_div(shape[1], 512 if CASTS[cast] == "fp8_ue8m0" else 128)
         fields |= {"bytes": shape[0] * (shape[1] + scale_bytes), "cast": CASTS[cast]}
@@ -63,7 +63,8 @@ def low_latency_combine_key(args: tuple) -> tuple:
 def _low_latency_combine(
     rows: torch.Size, dtype: torch.dtype, picks: torch.Size, logfmt: bool, zero_copy: bool, hook: bool
 ) -> Fields:
-    return _tokens((picks[0], rows[2]), dtype) | _flags(logfmt=logfmt, zero_copy=zero_copy, hook=hook)
+    fields = _tokens("low_latency_combine", (picks[0], rows[2]), dtype)
+    return fields | _flags(logfmt=logfmt, zero_copy=zero_copy, hook=hook)
 
 
 def dispatch_key(args: tuple) -> tuple:
@@ -91,7 +92,7 @@ def _dispatch(
     id_dtype: torch.dtype | None = None,
     num_experts: int = 0,
 ) -> Fields:
-    fields = _tokens(shape, dtype)
+    fields = _tokens("dispatch", shape, dtype)
     if scales is not None:
         fields["bytes"] += shape[0] * scales[0] * scales[1].itemsize
         fields |= {"scales": scales[0], "scale_dtype": scales[1]}
@@ -114,7 +115,8 @@ def combine_key(args: tuple) -> tuple:
 
 
 def _combine(num_tokens: int, hidden: int, dtype: torch.dtype, lacks_weights: bool, biases: int, sms: int) -> Fields:
-    fields = _tokens((num_tokens, hidden), dtype) | _flags(weights=not lacks_weights) | {"sms": int(sms)}
+    fields = _tokens("combine", (num_tokens, hidden), dtype) | _flags(weights=not lacks_weights)
+    fields["sms"] = int(sms)
     return fields | {"biases": biases} if biases else fields
 
 
@@ -127,7 +129,7 @@ def _routed(key: tuple, route: RouteFormat, alignment: int) -> Fields:
     return fields_of(key) | _picks(route.num_topk, torch.int64, route.num_experts) | _layout(route.rows, alignment)
 
 
-NO_FIELDS = (dict,)
+HOOK, BARRIER = (lambda: {"op": "hook"},), (lambda: {"op": "barrier"},)
 KEYS: dict[str, Callable[[tuple], tuple]] = {
     "low_latency_dispatch": low_latency_dispatch_key,
     "low_latency_combine": low_latency_combine_key,
@@ -136,9 +138,9 @@ KEYS: dict[str, Callable[[tuple], tuple]] = {
 }
 
 
-def _tokens(shape: tuple[int, ...], dtype: torch.dtype) -> Fields:
-    num_tokens, hidden = shape
-    return {"tokens": num_tokens, "hidden": hidden, "dtype": dtype, "bytes": num_tokens * hidden * dtype.itemsize}
+def _tokens(op: str, shape: tuple[int, ...], dtype: torch.dtype) -> Fields:
+    tokens, hidden = shape
+    return {"op": op, "tokens": tokens, "hidden": hidden, "dtype": dtype, "bytes": tokens * hidden * dtype.itemsize}
 
 
 def _picks(num_topk: int, dtype: torch.dtype, num_experts: int) -> Fields:

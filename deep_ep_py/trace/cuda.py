@@ -90,9 +90,9 @@ class CudaTap(Tap):
         if torch.cuda.is_current_stream_capturing():
             result = body(*args)
             if call in NOTES:
-                op, key, more, _, _ = NOTES[call](self, args, result)
+                key, more, _, _ = NOTES[call](self, args, result)
                 times = {"start_ns": start - self._origin_ns, "ns": monotonic_ns() - start}
-                self._put(members({"op": op, **times, "outcome": "captured", **calls.fields_of(key)}) + more)
+                self._put(members({**calls.fields_of(key), **times, "outcome": "captured"}) + more)
             return result
 
         events = [torch.cuda.Event(enable_timing=is_timed) for is_timed in (True, True, False)]
@@ -101,8 +101,8 @@ class CudaTap(Tap):
         result = body(*args)
         events[1].record()
         if call in NOTES:
-            op, key, more, ids, num_experts = NOTES[call](self, args, result)
-            template = self._templates.get((op, is_async, key)) or self._new_template(op, is_async, key)
+            key, more, ids, num_experts = NOTES[call](self, args, result)
+            template = self._templates[is_async].get(key) or self._new_template(key, is_async)
             parts = [before, self._totals_on_device + 0, *([] if ids is None else [ids.int().flatten()])]
             if (words := self._ring.fill(torch.cat(parts))) is None:
                 self._recorder.writer.drop()

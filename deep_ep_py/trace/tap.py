@@ -1,9 +1,9 @@
 """Records the calls that pass through a session. Without a recorder, nothing here is in their way."""
 
 import contextlib
+import ctypes
 import weakref
 from collections.abc import Callable
-from ctypes import string_at
 from operator import sub
 from time import monotonic_ns
 from typing import Any
@@ -18,9 +18,10 @@ from deep_ep_py.trace.recorder import Recorder
 
 _MAX_KINDS = 4096
 _MAX_HANDLES = 8192
+_MEMORY: Any = (ctypes.c_char * (1 << 62)).from_address(0)
 
-Note = tuple[str, tuple, bytes, Tensor | None, int]
-"""A call's name, its key, the members that link it to other calls, the ids to record, and E."""
+Note = tuple[tuple, bytes, Tensor | None, int]
+"""A call's key, the members that link it to other calls, the ids to record, and E."""
 
 
 class Tap:
@@ -36,7 +37,7 @@ class Tap:
         self._totals = session.waited_ns.tolist
         self._waited = self._totals()
         self._num_resets = self._num_calls = 0
-        self._templates: dict[tuple, bytes] = {}
+        self._templates: dict[bool, dict[tuple, bytes]] = {False: {}, True: {}}
         # Low-latency handles and receipts go by their id. One that is in use has not given its id to another.
         self._handles: dict[int, tuple[bytes, bytes | None, int]] = {}
         self._receipts: dict[int, bytes] = {}
@@ -46,8 +47,9 @@ class Tap:
 
     def run(self, call: str, body: Callable, args: tuple = (), is_async: bool = False, after: tuple = ()) -> Any:
         start = monotonic_ns()
+        packed = call, body, args, bool(is_async), start
         try:
-            return self._run(self._session(), call, self._observe, (call, body, args, is_async, start), is_async, after)
+            return self._run(self._session(), call, self._observe, packed, is_async, after)
         except BaseException as error:
             self._record_failure(call, args, start, error)
             raise
@@ -65,22 +67,23 @@ class Tap:
         result = body(*args)
         end, before = monotonic_ns(), self._waited
         self._waited = after = self._totals()
-        if call in NOTES:
-            op, key, more, ids, num_experts = NOTES[call](self, args, result)
+        if note := NOTES.get(call):
+            key, more, ids, num_experts = note(self, args, result)
             if ids is not None:
                 more = b'%b,"ids":"%b"' % (more, pack_ids(_raw(ids), ids.itemsize, num_experts))
-            template = self._templates.get((op, is_async, key)) or self._new_template(op, is_async, key)
+            template = self._templates[is_async].get(key) or self._new_template(key, is_async)
             self._put(template % (start - self._origin_ns, end - start, *map(sub, after, before), more))
         return result
 
-    def _new_template(self, op: str, is_async: bool, key: tuple) -> bytes:
+    def _new_template(self, key: tuple, is_async: bool) -> bytes:
         """It takes the start, the duration, R waits, and further members."""
-        if len(self._templates) >= _MAX_KINDS:
-            self._templates.clear()
+        templates, fields = self._templates[is_async], calls.fields_of(key)
+        if len(templates) >= _MAX_KINDS:
+            templates.clear()
         waits = b",".join([b"%d"] * len(self._waited))
-        times = b'"op":"%b","start_ns":%%d,"ns":%%d,"wait_ns":[%b]' % (op.encode(), waits)
-        fields = {"outcome": "ok", **calls.fields_of(key), **({"async": True} if is_async else {})}
-        template = self._templates[op, is_async, key] = b"%b,%b%%b" % (times, members(fields))
+        times = b'"op":"%b","start_ns":%%d,"ns":%%d,"wait_ns":[%b]' % (fields.pop("op").encode(), waits)
+        fields = {"outcome": "ok", **fields, **({"async": True} if is_async else {})}
+        template = templates[key] = b"%b,%b%%b" % (times, members(fields))
         return template
 
     def _next_number(self) -> bytes:
@@ -98,9 +101,9 @@ class Tap:
             self._note_receipt(result[3], number)
         key = calls.low_latency_dispatch_key(args)
         if raw is None:
-            return "low_latency_dispatch", key, b',"call":' + number, ids, args[4]
+            return key, b',"call":' + number, ids, args[4]
         more = b',"call":%b,"ids":"%b"' % (number, pack_ids(raw, ids.itemsize, args[4]))
-        return "low_latency_dispatch", key, more, None, 0
+        return key, more, None, 0
 
     def _note_low_latency_combine(self, args: tuple, result: tuple) -> Note:
         number, ids = self._next_number(), args[1]
@@ -108,11 +111,11 @@ class Tap:
             self._note_receipt(result[1], number)
         key = calls.low_latency_combine_key(args)
         if (dispatch := self._handles.get(id(args[3]))) is None:
-            return "low_latency_combine", key, b',"call":' + number, None, 0
+            return key, b',"call":' + number, None, 0
         of, their_ids, num_experts = dispatch
         if their_ids is not None and their_ids == _raw(ids):
             ids = None
-        return "low_latency_combine", key, b',"call":%b,"of":%b' % (number, of), ids, num_experts
+        return key, b',"call":%b,"of":%b' % (number, of), ids, num_experts
 
     def _note_receipt(self, receipt: object, number: bytes) -> None:
         if len(self._receipts) > _MAX_HANDLES:
@@ -120,24 +123,23 @@ class Tap:
         self._receipts[id(receipt)] = b',"of":' + number
 
     def _note_hook(self, args: tuple, result: None) -> Note:
-        return "hook", calls.NO_FIELDS, self._receipts.get(id(args[0]), b""), None, 0
+        return calls.HOOK, self._receipts.get(id(args[0]), b""), None, 0
 
     def _note_dispatch(self, args: tuple, result: Any) -> Note:
         key, ids = calls.dispatch_key(args), args[1]
         if type(ids) is Route:
-            return self._note_on_route("dispatch", key, ids)
+            return self._note_on_route(key, ids)
         number, made = self._next_number(), result[-1]
         setattr((made if type(made) is Route else made.route).sent.untyped_storage(), self._mark, number)
-        return "dispatch", key, b',"call":' + number, calls.rank_ids(args[3]) if ids is None else ids, key[-1]
+        return key, b',"call":' + number, calls.rank_ids(args[3]) if ids is None else ids, key[-1]
 
     def _note_combine(self, args: tuple, result: tuple) -> Note:
-        return self._note_on_route("combine", calls.combine_key(args), args[1])
+        return self._note_on_route(calls.combine_key(args), args[1])
 
-    def _note_on_route(self, op: str, key: tuple, route: Route) -> Note:
+    def _note_on_route(self, key: tuple, route: Route) -> Note:
         if of := getattr(route.sent.untyped_storage(), self._mark, None):
-            return op, key, b',"call":%b,"of":%b' % (self._next_number(), of), None, 0
+            return key, b',"call":%b,"of":%b' % (self._next_number(), of), None, 0
         return (
-            op,
             calls.routed_key(key, route),
             b',"call":' + self._next_number(),
             route.ids(),
@@ -145,7 +147,7 @@ class Tap:
         )
 
     def _note_barrier(self, args: tuple, result: None) -> Note:
-        return "barrier", calls.NO_FIELDS, b',"call":' + self._next_number(), None, 0
+        return calls.BARRIER, b',"call":' + self._next_number(), None, 0
 
     def _record_failure(self, call: str, args: tuple, start: int, error: BaseException) -> None:
         before, self._waited = self._waited, self._totals()
@@ -154,7 +156,8 @@ class Tap:
             fields |= calls.fields_of(calls.KEYS[call](args))
             if (ids := args[1]).is_cpu and ids.shape == (fields["tokens"], fields["topk"]):
                 fields["ids"] = pack_unchecked_ids(ids.long().numpy(), fields["experts"]).decode()
-        self._recorder.record("hook" if NOTES.get(call) is Tap._note_hook else call, start, error, **fields)
+        fields["op"] = "hook" if NOTES.get(call) is Tap._note_hook else call
+        self._recorder.record(start_ns=start, outcome=error, **fields)
 
 
 NOTES: dict[str, Callable[[Tap, tuple, Any], Note]] = {
@@ -169,6 +172,8 @@ NOTES: dict[str, Callable[[Tap, tuple, Any], Note]] = {
 
 
 def _raw(ids: Tensor) -> bytes:
-    """The bytes of ids on the CPU that a call has accepted, in a third of the time that numpy takes."""
-    ids = ids.contiguous()
-    return string_at(ids.data_ptr(), ids.nbytes)
+    """The bytes of ids on the CPU that a call has accepted, in a quarter of the time that numpy takes."""
+    if not ids.is_contiguous():
+        ids = ids.contiguous()
+    address = ids.data_ptr()
+    return _MEMORY[address : address + ids.nbytes]
