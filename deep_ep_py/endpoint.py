@@ -45,6 +45,7 @@ class Endpoint:
         if recorder is not None:
             recorder.writer.series.join(name)
             sizes = {size: getattr(self, size) for size in _SIZES if hasattr(self, size)}
+            sizes["enable_shrink"] = session.layout.can_shrink
             settings = {key: getattr(session.options, key) for key in ("kernels", "link", "instruction_set")}
             recorder.declare("buffer", **sizes, device=self.device.type, links=self.stats()["links"], **settings)
             (CudaTap if self.device.type == "cuda" else Tap)(session, recorder)

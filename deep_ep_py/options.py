@@ -11,7 +11,7 @@ _PREFIX = "DEEP_EP_"
 _FILE_VARIABLE = "DEEP_EP_OPTIONS_FILE"
 _MAX_SECS = 10**7
 _MAX_FILE_BYTES = 1 << 20
-_CHOICES = {
+CHOICES = {
     "kernels": ("auto", "native", "triton"),
     "link": ("auto", "torch", "nixl", "nvshmem"),
     "instruction_set": ("auto", "avx512", "avx2", "baseline"),
@@ -52,8 +52,8 @@ class Options:
             name, value = field.name, getattr(self, field.name)
             if field.type in (int, float):
                 _check_number(name, value, field.type is int)
-            elif name in _CHOICES and value not in _CHOICES[name]:
-                raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(_CHOICES[name])}.")
+            elif name in CHOICES and value not in CHOICES[name]:
+                raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(CHOICES[name])}.")
         if not isinstance(self.trace_dir, str | os.PathLike | None):
             raise TypeError(f"trace_dir is {self.trace_dir!r}, but must be the path of a folder.")
 
@@ -97,7 +97,7 @@ def _check_number(name: str, value: Any, is_whole: bool) -> None:
 def _parse(name: str, value: Any, wanted: object) -> Any:
     if isinstance(value, str):
         if wanted not in (int, float):
-            return value.strip().lower() if name in _CHOICES else value.strip() or None
+            return value.strip().lower() if name in CHOICES else value.strip() or None
         try:
             value = float(value)
         except ValueError:

@@ -99,8 +99,12 @@ def _dispatch(
     if picks is not None:
         fields |= _picks(picks[1], id_dtype or torch.int64, num_experts) | _layout(mode.rows, mode.alignment)
         fields |= _flags(by_rank=id_dtype is None) | ({"worst_tokens": mode.room.num_entries} if mode.room else {})
-    flags = _flags(weights=not lacks_weights, zero_padding=mode.zero_padding, column_major=mode.column_major_scales)
-    return fields | flags | {"sms": int(mode.num_sms)}
+    fields |= _flags(repeat=picks is None, weights=not lacks_weights)
+    return (
+        fields
+        | _flags(zero_padding=mode.zero_padding, column_major=mode.column_major_scales)
+        | {"sms": int(mode.num_sms)}
+    )
 
 
 def rank_ids(is_token_in_rank: Tensor) -> Tensor:

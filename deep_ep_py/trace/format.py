@@ -68,12 +68,17 @@ def pack_unchecked_ids(ids: np.ndarray, num_experts: int) -> bytes:
     return pack_ids(np.where((ids >= 0) & (ids < num_experts), ids, -1).tobytes(), ids.itemsize, num_experts)
 
 
-def unpack_ids(text: str, num_tokens: int, num_topk: int, num_experts: int) -> np.ndarray:
-    """int64 [T, K], with -1 for no expert."""
-    data, count = binascii.a2b_base64(text, strict_mode=True), num_tokens * num_topk
+def stored_ids(text: str, count: int) -> np.ndarray:
+    """`count` unsigned ids, where E or more is no expert."""
+    data = binascii.a2b_base64(text, strict_mode=True)
     width = len(data) // count if count else 1
     if width not in (1, 2, 4) or len(data) != width * count:
-        raise ValueError(f"ids has {len(data)} bytes, which does not fit {num_tokens} tokens of {num_topk} picks")
-    ids = np.frombuffer(data, f"<u{width}").astype(np.int64).reshape(num_tokens, num_topk)
+        raise ValueError(f"ids has {len(data)} bytes, which does not fit {count} picks")
+    return np.frombuffer(data, f"<u{width}")
+
+
+def unpack_ids(text: str, num_tokens: int, num_topk: int, num_experts: int) -> np.ndarray:
+    """int64 [T, K], with -1 for no expert."""
+    ids = stored_ids(text, num_tokens * num_topk).astype(np.int64).reshape(num_tokens, num_topk)
     ids[ids >= num_experts] = -1
     return ids

@@ -8,5 +8,5 @@ _NOTHING = nullcontext()
 
 
 def span(name: str) -> AbstractContextManager:
-    """`with span("kv_push"):` shows as `deep_ep::kv_push` in `torch.profiler`. With no profiler on it does nothing."""
-    return profiler.record_function(f"deep_ep::{name}") if profiler._is_profiler_enabled else _NOTHING
+    """`with span("kv_push"):` shows as `deep_ep_py.kv_push` in `torch.profiler`. With that off, it does nothing."""
+    return profiler.record_function(f"deep_ep_py.{name}") if profiler._is_profiler_enabled else _NOTHING

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import weakref
 from collections.abc import Callable
 from operator import sub
@@ -25,7 +26,7 @@ Note = tuple[tuple, bytes, Tensor | None, int]
 
 
 class Tap:
-    """Takes the place of the session's `run` and `reset`.
+    """Takes the place of the session's `run` and its resets.
 
     Ranks make the same calls, so they give each the same number: the resets so far, and the calls since.
     """
@@ -43,7 +44,9 @@ class Tap:
         self._receipts: dict[int, bytes] = {}
         # A route's number is kept on its storage, as autograd hands back other tensors than it was given.
         self._mark = f"_deep_ep_{recorder.writer.series.run}"
-        session.run, session.reset = self.run, self.reset  # type: ignore[method-assign]
+        vars(session)["run"] = self.run
+        for name in ("reset", "reset_mask"):
+            vars(session)[name] = functools.partial(self._reset, getattr(type(session), name))
 
     def run(self, call: str, body: Callable, args: tuple = (), is_async: bool = False, after: tuple = ()) -> Any:
         start = monotonic_ns()
@@ -54,13 +57,12 @@ class Tap:
             self._record_failure(call, args, start, error)
             raise
 
-    def reset(self, call: str, *args: Any, **keywords: Any) -> Any:
+    def _reset(self, reset: Callable[[Session, str], None], call: str) -> None:
         session: Any = self._session()
         start = monotonic_ns()
-        result = type(session).reset(session, call, *args, **keywords)
-        self._num_resets, self._num_calls = self._num_resets + 1, 0
+        reset(session, call)
+        self._num_resets, self._num_calls = session._watch.num_resets, 0  # a rank that was masked catches up here
         self._recorder.record(call, start, "ok", call=[self._num_resets, 0])
-        return result
 
     def _observe(self, call: str, body: Callable, args: tuple, is_async: bool, start: int) -> Any:
         """Runs under the session's lock, so records are in the order of the calls."""
