@@ -17,12 +17,17 @@ from deep_ep_py.exchange.high_throughput import DispatchMode, Room, Route, Token
 from deep_ep_py.exchange.lane import Receipt
 from deep_ep_py.exchange.low_latency import LowLatencyHandle
 from deep_ep_py.exchange.session import Session, settle_options
+from deep_ep_py.expert_access import ExpertAccess
+from deep_ep_py.experts.placement import Placement
+from deep_ep_py.experts.routing import PlacedHandle
+from deep_ep_py.kv_access import KVAccess
 from deep_ep_py.layout import Cast
 from deep_ep_py.links.bootstrap import Bootstrap
 from deep_ep_py.masking import Masking
 from deep_ep_py.options import Options
 
 Hook = Callable[[], None]
+Handle = LowLatencyHandle | PlacedHandle
 _NO_CAST, _FP8, _FP8_ROUND_SCALE, _FP8_UE8M0 = Cast  # an enum's attributes are slow to look up
 
 
@@ -32,7 +37,7 @@ class DispatchHandle(NamedTuple):
     route: Route
 
 
-class Buffer(Masking):
+class Buffer(Masking, ExpertAccess, KVAccess):
     """Moves tokens to their experts' ranks and back. Every rank of the group makes the same calls in the same order.
 
     `num_rdma_bytes` holds low-latency calls and `num_nvl_bytes` high-throughput calls, whatever link carries them.
@@ -138,6 +143,11 @@ class Buffer(Masking):
         """Resets the buffer on all ranks. Shapes may change without it. It also makes a failed buffer work again."""
         self._session.reset("clean_low_latency_buffer")
 
+    def low_latency_clean_mask_buffer(self) -> None:
+        """As in `Masking`. A rank that comes back also learns the placements that changed while it was out."""
+        super().low_latency_clean_mask_buffer()
+        self._placements.sync_all("low_latency_clean_mask_buffer")
+
     def low_latency_dispatch(
         self,
         x: Tensor,
@@ -153,7 +163,8 @@ class Buffer(Masking):
         return_recv_hook: bool = False,
         *,
         topk_weights: Tensor | None = None,
-    ) -> tuple[Any, Tensor, LowLatencyHandle, EventOverlap, Hook | None]:
+        placement: Placement | None = None,
+    ) -> tuple[Any, Tensor, Handle, EventOverlap, Hook | None]:
         """Sends each token of `x` [T, H] to the experts in its row of `topk_idx` [T, K], where -1 is no expert.
 
         Returns `recv_x` [L, R*C, H] (with `use_fp8`, a pair of e4m3 rows and their scales), `recv_count` int32 [L], a
@@ -161,7 +172,8 @@ class Buffer(Masking):
         With `return_recv_hook`, they are valid once the hook has run.
 
         Passing `topk_weights` (float32 [T, K]) makes the combine sum on each expert's rank first. That moves fewer
-        rows, but rounds twice, so the result depends on R.
+        rows, but rounds twice, so the result depends on R. With `placement`, each pick goes to one replica of its
+        expert, and L is this rank's number of slots.
         """
         cast = (_FP8_ROUND_SCALE if round_scale else _FP8) if use_fp8 else _NO_CAST
         if use_ue8m0 and use_fp8:
@@ -169,7 +181,7 @@ class Buffer(Masking):
                 raise ValueError("use_ue8m0 stores only a scale's exponent, so it needs round_scale=True.")
             cast = _FP8_UE8M0
         session = self._session
-        args = (
+        args: tuple = (
             x,
             topk_idx,
             topk_weights,
@@ -180,9 +192,10 @@ class Buffer(Masking):
             dispatch_wait_recv_cost_stats,
             return_recv_hook,
         )
-        (recv_x, recv_count, handle, receipt), event = session.run(
-            "low_latency_dispatch", session.low_latency.dispatch, args, async_finish
-        )
+        body: Callable = session.low_latency.dispatch
+        if placement is not None:
+            body, args = self._placed.low_latency_dispatch, (placement, *args)
+        (recv_x, recv_count, handle, receipt), event = session.run("low_latency_dispatch", body, args, async_finish)
         return recv_x, recv_count, handle, event, self._hook("low_latency_dispatch", receipt) if receipt else None
 
     def low_latency_combine(
@@ -190,7 +203,7 @@ class Buffer(Masking):
         x: Tensor,
         topk_idx: Tensor,
         topk_weights: Tensor,
-        handle: LowLatencyHandle,
+        handle: Handle,
         use_logfmt: bool = False,
         zero_copy: bool = False,
         async_finish: bool = False,
@@ -205,17 +218,18 @@ class Buffer(Masking):
         """
         session = self._session
         if zero_copy:
-            x = session.low_latency.filled_rows(handle)
+            x = session.low_latency.filled_rows(_inner(handle))
         args = x, topk_idx, topk_weights, handle, use_logfmt, out, combine_wait_recv_cost_stats, return_recv_hook
-        (combined_x, receipt), event = session.run(
-            "low_latency_combine", session.low_latency.combine, args, async_finish
+        body: Callable = (
+            self._placed.low_latency_combine if type(handle) is PlacedHandle else session.low_latency.combine
         )
+        (combined_x, receipt), event = session.run("low_latency_combine", body, args, async_finish)
         return combined_x, event, self._hook("low_latency_combine", receipt) if receipt else None
 
-    def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> Tensor:
+    def get_next_low_latency_combine_buffer(self, handle: Handle) -> Tensor:
         """[L, R*C, H] in the tokens' dtype, for the experts to write to before a combine with `zero_copy`."""
-        session = self._session
-        return session.run("get_next_low_latency_combine_buffer", session.low_latency.zero_copy_rows, (handle,))[0]
+        session, args = self._session, (_inner(handle),)
+        return session.run("get_next_low_latency_combine_buffer", session.low_latency.zero_copy_rows, args)[0]
 
     def _hook(self, call: str, receipt: Receipt) -> Hook:
         return functools.partial(self._session.receive, f"{call}'s hook", receipt)
@@ -227,17 +241,23 @@ class Buffer(Masking):
         previous_event: Event | None = None,
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
+        *,
+        placement: Placement | None = None,
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, EventOverlap]:
         """Counts this rank's tokens. Nothing is sent.
 
         Returns tokens per rank (int32 [R]), per host (int32, or None on one host), per expert (int32 [E]),
-        `is_token_in_rank` (bool [T, R]) and an event.
+        `is_token_in_rank` (bool [T, R]) and an event. With `placement`, the third has a count for each slot.
         """
         session = self._session
-        counts, event = session.run(
-            "get_dispatch_layout", session.routing.count, (topk_idx, num_experts), async_finish, (previous_event,)
+        body: Callable = session.routing.count
+        if placement is not None:
+            body = functools.partial(self._placed.count, placement)
+        args = topk_idx, num_experts
+        (per_rank, per_host, per_expert, in_rank), event = session.run(
+            "get_dispatch_layout", body, args, async_finish, (previous_event,)
         )
-        return *counts, event
+        return per_rank, per_host, per_expert, in_rank, event
 
     def dispatch(
         self,
@@ -255,13 +275,16 @@ class Buffer(Masking):
         previous_event: Event | None = None,
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
+        *,
+        placement: Placement | None = None,
     ) -> tuple[Tokens, Tensor | None, Tensor | None, list[int] | None, DispatchHandle | None, EventOverlap]:
         """Sends each token of `x` ([T, H], or a pair of quantised rows and scales) once to each rank that it picked.
 
         The routing is `handle`'s, or `topk_idx`'s, or else `is_token_in_rank`'s. Returns the N rows received, sorted
         by (source rank, token); their local ids (int64 [N, K], -1 for other ranks' experts) and weights; each local
         expert's count, rounded up to `expert_alignment`; a handle; and an event. With `num_worst_tokens`, N is that
-        number, the list is empty, and the host does not wait.
+        number, the list is empty, and the host does not wait. With `placement`, `topk_idx` goes to replicas, and local
+        ids and counts are those of this rank's slots.
         """
         session, after = self._session, (previous_event,)
         worst = check_int("num_worst_tokens", num_worst_tokens, 0, layout.MAX_ROWS)
@@ -275,7 +298,7 @@ class Buffer(Masking):
                 "dispatch", session.high_throughput.repeat, (x, _route_of(handle), None, mode), async_finish, after
             )
             return again.x, None, None, None, None, event
-        args = x, topk_idx, topk_weights, is_token_in_rank, num_tokens_per_expert, mode
+        args = x, topk_idx, topk_weights, is_token_in_rank, num_tokens_per_expert, mode, placement
         result, event = session.run("dispatch", self._dispatch, args, async_finish, after)
         return *result, event
 
@@ -287,14 +310,21 @@ class Buffer(Masking):
         is_token_in_rank: Any,
         per_expert: Any,
         mode: DispatchMode,
+        placement: Placement | None,
     ) -> tuple[Tokens, Tensor | None, Tensor | None, list[int], DispatchHandle]:
         exchange, num_ranks = self._session.high_throughput, self.group_size
-        check_tensor("num_tokens_per_expert", per_expert, self.device, ID_DTYPES, ("num_experts",))
-        num_experts = check_int("The length of num_tokens_per_expert", len(per_expert), 1, layout.MAX_EXPERTS)
+        if placement is None:
+            check_tensor("num_tokens_per_expert", per_expert, self.device, ID_DTYPES, ("num_experts",))
+            num_experts = check_int("The length of num_tokens_per_expert", len(per_expert), 1, layout.MAX_EXPERTS)
         num_tokens = len(exchange.check_tokens(x)[0])
         if mode.room is not None and num_tokens > mode.room.max_tokens:
             raise ValueError(f"x has {num_tokens} tokens, but num_worst_tokens is {mode.room.max_tokens}. Raise it.")
-        if topk_idx is not None:
+        if placement is not None:
+            if topk_idx is None:
+                raise ValueError("placement is given, so topk_idx must be too: is_token_in_rank names no expert.")
+            done, _ = self._placed.dispatch(placement, x, topk_idx, topk_weights, None, mode)
+            (recv_x, recv_idx, recv_weights, route), counts = done, done.route.aligned_counts()
+        elif topk_idx is not None:
             recv_x, recv_idx, recv_weights, route = exchange.dispatch(x, topk_idx, topk_weights, num_experts, mode)
             counts = route.aligned_counts()
         else:
@@ -333,6 +363,10 @@ class Buffer(Masking):
         session, args = self._session, (x, _route_of(handle), topk_weights, bias, _sms_of(config))
         result, event = session.run("combine", session.high_throughput.combine, args, async_finish, (previous_event,))
         return *result, event
+
+
+def _inner(handle: Handle) -> LowLatencyHandle:
+    return handle.inner if isinstance(handle, PlacedHandle) else handle
 
 
 def _sms_of(config: Config | None) -> int:

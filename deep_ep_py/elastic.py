@@ -1,5 +1,7 @@
 """DeepEP's `ElasticBuffer`. The letters are those of `buffer.py`, and A is `expert_alignment`."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +12,13 @@ from torch import Tensor
 from deep_ep_py import layout
 from deep_ep_py.config import MAX_SMS
 from deep_ep_py.devices import resolve_device
-from deep_ep_py.endpoint import Endpoint
 from deep_ep_py.events import Event, EventHandle, EventOverlap
 from deep_ep_py.exchange.checks import check_ids, check_int
 from deep_ep_py.exchange.high_throughput import MAX_ALIGNMENT, DispatchMode, Room, Route, Tokens
 from deep_ep_py.exchange.session import Session, settle_options
+from deep_ep_py.expert_access import ExpertAccess
+from deep_ep_py.experts.placement import Placement
+from deep_ep_py.experts.routing import PlacedIds
 from deep_ep_py.layout import MAX_ROWS, Rows
 from deep_ep_py.links.bootstrap import Bootstrap
 from deep_ep_py.options import Options
@@ -32,6 +36,7 @@ class EPHandle:
     num_sms: int
     _id_dtype: torch.dtype
     _event: EventOverlap
+    _picks: PlacedIds | None = None
 
     @property
     def do_expand(self) -> bool:
@@ -39,7 +44,11 @@ class EPHandle:
 
     @property
     def num_experts(self) -> int:
-        return self.route.format.num_experts
+        return self.route.format.num_experts if self._picks is None else self._picks.placement.num_experts
+
+    @property
+    def _num_local(self) -> int:
+        return self.route.format.num_local_experts if self._picks is None else self._picks.placement.num_local_slots
 
     @property
     def expert_alignment(self) -> int:
@@ -53,12 +62,12 @@ class EPHandle:
     @property
     def num_unaligned_recv_tokens_per_expert(self) -> Tensor:
         """[L]"""
-        return self.route.table(self.route.format.expert_counts_at, self.route.format.num_local_experts)
+        return self.route.table(self.route.format.expert_counts_at, self._num_local)
 
     @property
     def psum_num_recv_tokens_per_expert(self) -> Tensor:
         """[L]: the inclusive sum of the aligned counts; or, expanded, each expert's first row plus its count."""
-        return self.route.table(self.route.format.expert_ends_at, self.route.format.num_local_experts)
+        return self.route.table(self.route.format.expert_ends_at, self._num_local)
 
     @property
     def psum_num_recv_tokens_per_scaleup_rank(self) -> Tensor:
@@ -69,7 +78,8 @@ class EPHandle:
     def topk_idx(self) -> Tensor:
         """[T, K]: a copy of the ids that were dispatched, in their dtype."""
         self._event.current_stream_wait()
-        return self.route.ids().to(self._id_dtype, memory_format=torch.contiguous_format, copy=True)
+        ids = self.route.ids() if self._picks is None else self._picks.given()
+        return ids.to(self._id_dtype, memory_format=torch.contiguous_format, copy=True)
 
     @property
     def recv_src_metadata(self) -> Tensor:
@@ -83,7 +93,7 @@ class EPHandle:
         return torch.cat([token, source, rows], dim=1).masked_fill_(source == len(ends), -1)
 
 
-class ElasticBuffer(Endpoint):
+class ElasticBuffer(ExpertAccess):
     """High-throughput dispatch and combine, onto one row per token or one per (token, expert).
 
     Give `num_bytes`, or `hidden` for the size hint. Ranks may differ in size and in `num_max_tokens_per_rank`: all
@@ -194,12 +204,15 @@ class ElasticBuffer(Endpoint):
         do_expand: bool = False,
         do_zero_padding: bool = False,
         use_tma_aligned_col_major_sf: bool = False,
+        *,
+        placement: Placement | None = None,
     ) -> tuple[Tokens, Tensor | None, Tensor | None, EPHandle, EventOverlap]:
         """Sends `x` ([T, H], or a pair of quantised rows and scales) by `topk_idx` [T, K], or as `handle`'s went.
 
         Returns the rows received, their local ids and weights, a handle and an event. With `do_expand` there is a row
         per (token, expert), each expert's starting at a multiple of A; the ids are then None and the weights 1-D. With
-        `do_cpu_sync=False` the outputs have room for the worst case, and the host does not wait.
+        `do_cpu_sync=False` the outputs have room for the worst case, and the host does not wait. With `placement`,
+        `topk_idx` goes to replicas, and the local experts are this rank's slots.
         """
         session, stats = self._session, cumulative_local_expert_recv_stats
         timing = async_with_compute_stream, (previous_event, previous_event_before_epilogue)
@@ -211,7 +224,10 @@ class ElasticBuffer(Endpoint):
         if handle is not None:
             _check_repeat(handle, topk_idx, num_experts, expert_alignment, do_expand)
             args: tuple = x, handle.route, topk_weights, mode, stats
-            done, event = session.run("dispatch", session.high_throughput.repeat, args, *timing)
+            repeat: Callable = session.high_throughput.repeat
+            if handle._picks is not None:
+                repeat = functools.partial(self._placed.repeat, handle._picks.placement)
+            done, event = session.run("dispatch", repeat, args, *timing)
             return done.x, done.topk_idx, done.topk_weights, handle, event
 
         num_tokens = len(session.high_throughput.check_tokens(x)[0])
@@ -219,17 +235,22 @@ class ElasticBuffer(Endpoint):
         alignment = 1 if expert_alignment is None else check_int("expert_alignment", expert_alignment, 1, MAX_ALIGNMENT)
         room = None
         if do_cpu_sync is False:
-            num_topk, num_experts = check_ids(topk_idx, num_tokens, num_experts, self.device)
+            num_topk, num_ids = check_ids(topk_idx, num_tokens, getattr(placement, "num_ids", num_experts), self.device)
             rows = entries = self.num_ranks * max_tokens
             if do_expand:
-                local = len(layout.experts_of(self.rank, self.num_ranks, num_experts))
+                local = len(layout.experts_of(self.rank, self.num_ranks, num_ids))
+                local = getattr(placement, "num_local_slots", local)
                 rows = layout.align(entries * min(num_topk, local) + (alignment - 1) * local, alignment)
             room = Room(max(max_tokens, self.num_max_tokens_per_rank), entries, rows)
         mode = mode._replace(rows=Rows.PACKED if do_expand else Rows.BY_RANK, alignment=alignment, room=room)
         args = x, topk_idx, topk_weights, num_experts, mode, stats
-        done, event = session.run("dispatch", session.high_throughput.dispatch, args, *timing)
+        if placement is None:
+            (done, event), picks = session.run("dispatch", session.high_throughput.dispatch, args, *timing), None
+        else:
+            placed, event = session.run("dispatch", self._placed.dispatch, (placement, *args), *timing)
+            done, picks = placed
         assert topk_idx is not None
-        handle = EPHandle(done.route, max_tokens, mode.num_sms, topk_idx.dtype, event)
+        handle = EPHandle(done.route, max_tokens, mode.num_sms, topk_idx.dtype, event, picks)
         return done.x, done.topk_idx, done.topk_weights, handle, event
 
     def combine(

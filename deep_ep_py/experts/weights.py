@@ -1,0 +1,102 @@
+"""One of a layer's tensors, as bytes that travel by dispatch."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deep_ep_py import layout
+from deep_ep_py.exchange.checks import address_of
+from deep_ep_py.exchange.high_throughput import DispatchMode
+from deep_ep_py.exchange.session import Session
+from deep_ep_py.experts.agreement import dispatch_lane
+from deep_ep_py.experts.schedule import MOST_TARGETS, Send
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # torch cannot copy every dtype
+_MOST_ROW_BYTES = 64 << 10
+_SMALL_BYTES = 256 << 10  # below this, a dispatch for each expert would cost more than its bytes
+
+
+class Weight:
+    """A tensor [slots, ...]. A slot's bytes are sent as `num_rows` tokens, straight from the tensor if they divide."""
+
+    def __init__(self, name: str, tensor: Any, num_slots: int, session: Session) -> None:
+        self._session = session
+        self.stored = as_integers(name, tensor)
+        if tensor.device != session.torch_device:
+            raise ValueError(f"{name} is on {tensor.device}, but the buffer is on {session.torch_device}.")
+        if tensor.shape[:1] != (num_slots,):
+            raise ValueError(
+                f"{name} has shape {list(tensor.shape)}, but must start with this rank's {num_slots} slots."
+            )
+        if tensor.numel() and any(
+            size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+        ):
+            raise ValueError(f"{name} has strides {tensor.stride()}, so its elements overlap. It is written in place.")
+        self.dtype, self.shape = tensor.dtype, tuple(tensor.shape[1:])
+        self.num_bytes = math.prod(self.shape) * tensor.itemsize
+        self.is_small = self.num_bytes < _SMALL_BYTES
+        self._num_rows, self._row_bytes = _divide(max(1, self.num_bytes), _most_row_bytes(dispatch_lane(session)))
+
+    def stage(self, slot: int) -> Tensor:
+        return self._session.device.empty(self.shape, self.stored.dtype).copy_(self.stored[slot])
+
+    def exchange(self, wave: Sequence[Send]) -> Iterator[tuple[int, Tensor]]:
+        """Yields each expert that the wave brings to this rank, with its values. If any is missing, it yields none."""
+        session = self._session
+        mine = {send.slot: send.targets for send in wave if send.source == session.rank}
+        first, end = min(mine, default=0), max(mine, default=-1) + 1
+        targets = [[*mine.get(slot, ()), *[-1] * MOST_TARGETS][:MOST_TARGETS] for slot in range(first, end)]
+        ids = torch.tensor(targets, dtype=torch.int32, device=session.torch_device).view(-1, 1, MOST_TARGETS)
+        ids = ids.expand(-1, self._num_rows, -1).reshape(-1, MOST_TARGETS)
+        rows = session.high_throughput.dispatch(self._rows(first, end), ids, None, session.num_ranks, DispatchMode()).x
+        assert isinstance(rows, Tensor)
+        experts = [send.expert for send in wave if session.rank in send.targets]
+        if experts and len(rows) == len(experts) * self._num_rows:
+            values = rows.view(len(experts), -1)[:, : self.num_bytes].view(self.stored.dtype)
+            yield from zip(experts, values.view(len(experts), *self.shape), strict=True)
+
+    def _rows(self, first: int, end: int) -> Tensor:
+        slots, padded_bytes = self.stored[first:end], self._num_rows * self._row_bytes
+        if slots.is_contiguous() and padded_bytes == self.num_bytes and end:
+            return slots.view(-1).view(torch.uint8).view(-1, self._row_bytes)
+        rows = self._session.device.empty((end - first, padded_bytes), torch.uint8)
+        if end:
+            rows[:, self.num_bytes :].zero_()
+            rows[:, : self.num_bytes].view(slots.dtype).view(slots.shape).copy_(slots)
+        return rows.view(-1, self._row_bytes)
+
+
+def as_integers(name: str, tensor: Any) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}, but must be a tensor.")
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_complex():
+        raise TypeError(f"{name} is a {tensor.layout} tensor of {tensor.dtype}, but must be dense, real and plain.")
+    address_of(name, tensor)
+    return tensor.detach().view(_INTEGERS[tensor.itemsize])
+
+
+@functools.lru_cache(maxsize=64)
+def _most_row_bytes(lane: layout.LaneLayout) -> int:
+    """Rows are short enough for several to fit a round, so that little of a small buffer goes unused."""
+    route = layout.RouteFormat.of(0, lane.num_ranks, lane.num_ranks, MOST_TARGETS, layout.Rows.BY_RANK)
+    message = layout.DispatchFormat.of(route, torch.uint8, 1)
+    room = lane.part_bytes - message.header_bytes - message.payload_offset
+    if room < layout.ROW_ALIGNMENT:
+        raise ValueError("The buffer is too small to move weights. Build it with the bytes that a size hint gives.")
+    return max(layout.ROW_ALIGNMENT, min(_MOST_ROW_BYTES, room // 4) // layout.ROW_ALIGNMENT * layout.ROW_ALIGNMENT)
+
+
+@functools.lru_cache(maxsize=256)
+def _divide(num_bytes: int, most_row_bytes: int) -> tuple[int, int]:
+    """The number of rows and their size. Where no good size divides `num_bytes`, the last row is padded."""
+    fewest = layout.ceil_div(num_bytes, most_row_bytes)
+    if fewest == 1:
+        return 1, num_bytes
+    for row_bytes in range(most_row_bytes, most_row_bytes // 16, -layout.ROW_ALIGNMENT):
+        if not num_bytes % row_bytes:
+            return num_bytes // row_bytes, row_bytes
+    return fewest, layout.align(layout.ceil_div(num_bytes, fewest), layout.ROW_ALIGNMENT)
