@@ -6,6 +6,7 @@ import mmap
 import os
 
 _MAP_FIXED = 0x10
+_MADV_COLLAPSE = 25  # from Linux 6.1
 _SYS_PIDFD_OPEN = 434  # the same on every architecture
 
 
@@ -30,8 +31,9 @@ def reserve(num_bytes: int) -> int:
     return _checked(_libc().mmap(None, num_bytes, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0))
 
 
-def map_at(address: int, num_bytes: int, fd: int) -> None:
-    _checked(_libc().mmap(address, num_bytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED, fd, 0))
+def map_at(address: int, num_bytes: int, fd: int, is_writable: bool = True) -> None:
+    access = mmap.PROT_READ | (mmap.PROT_WRITE if is_writable else 0)
+    _checked(_libc().mmap(address, num_bytes, access, mmap.MAP_SHARED | _MAP_FIXED, fd, 0))
 
 
 def unmap(address: int, num_bytes: int) -> None:
@@ -42,6 +44,17 @@ def prefer_huge_pages(address: int, num_bytes: int) -> None:
     """Only advice, which a kernel without huge pages turns down."""
     skipped = -address % mmap.PAGESIZE
     _libc().madvise(address + skipped, num_bytes - skipped, mmap.MADV_HUGEPAGE)
+
+
+def collapse_to_huge_pages(address: int, num_bytes: int) -> None:
+    """Backs the range's whole 2 MiB pages with huge ones now, where the kernel can. The contents stay as they are."""
+    skipped = -address % mmap.PAGESIZE
+    _libc().madvise(address + skipped, max(0, num_bytes - skipped) & -mmap.PAGESIZE, _MADV_COLLAPSE)
+
+
+def discard(address: int, num_bytes: int) -> None:
+    """Gives back the memory of a private mapping, which then reads as zeros."""
+    _libc().madvise(address, num_bytes, mmap.MADV_DONTNEED)
 
 
 def pidfd_open(pid: int) -> int:

@@ -49,7 +49,7 @@ class NixlAgent:
         self._lock = threading.RLock()
         self._transfers: set[NixlTransfer] = set()
         self._peers: set[str] = set()
-        self._registered: list[Any] = []
+        self._registered: dict[int, Any] = {}
         config = nixl.nixl_agent_config(enable_prog_thread=has_progress_thread, backends=["UCX"])
         config.prog_thread_delay_us = _IDLE_US
         try:
@@ -60,11 +60,17 @@ class NixlAgent:
     def register(self, address: int, num_bytes: int, device: torch.device = _CPU) -> None:
         """Lets transfers use this memory until `close`. Peers learn of it from a later `metadata`."""
         region = [(address, num_bytes, device.index or 0, "")]
-        self._registered.append(self._call("register memory", lambda a: a.register_memory(region, _kind(device))))
+        self._registered[address] = self._call("register memory", lambda a: a.register_memory(region, _kind(device)))
 
-    def metadata(self) -> bytes:
-        """What a peer passes to `add_peer`: how to reach this agent, and the memory registered so far."""
-        return self._call("describe itself", lambda agent: agent.get_agent_metadata())
+    def deregister(self, address: int) -> None:
+        """Over TCP, a peer's write that is under way may still land there."""
+        self._call("release memory", lambda agent: agent.deregister_memory(self._registered.pop(address)))
+
+    def metadata(self, only: int | None = None) -> bytes:
+        """For a peer's `add_peer`: how to reach this agent, and the memory registered so far, or that at `only`."""
+        if only is None:
+            return self._call("describe itself", lambda agent: agent.get_agent_metadata())
+        return self._call("describe itself", lambda a: a.get_partial_agent_metadata(self._registered[only], True))
 
     def add_peer(self, metadata: bytes) -> str:
         """Returns the peer's name. Later metadata of the same peer adds the memory that it has registered since."""
@@ -120,8 +126,8 @@ class NixlAgent:
                 return
             for peer in list(self._peers):
                 self.remove_peer(peer)
-            while self._registered:
-                self._call("release memory", lambda agent: agent.deregister_memory(self._registered.pop()))
+            for address in list(self._registered):
+                self.deregister(address)
             self._agent = None
 
     def _call(self, what: str, action: Callable[[Any], Any]) -> Any:

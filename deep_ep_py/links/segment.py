@@ -22,49 +22,92 @@ class Segment(NamedTuple):
     pid: int
 
 
+class SegmentHandle(NamedTuple):
+    """What another process needs, beside the owner's pid, to map a segment."""
+
+    fd: int
+    name: str
+    num_bytes: int
+
+
+_handles: dict[int, SegmentHandle] = {}  # of the segments that `new_segment` made, by address
+
+
 def share_segments(bootstrap: Bootstrap, num_bytes: int) -> list[Segment | None]:
     """Gives every rank a zeroed segment. Returns them all, with None for those on other hosts."""
-    name = f"deep_ep_py-{secrets.token_hex(16)}"
-    fds: list[int] = []
-
-    def create() -> None:
-        fds.append(os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING))
-        os.fchmod(fds[0], 0o600)
-        os.ftruncate(fds[0], num_bytes)
-        fcntl.fcntl(fds[0], fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-
+    own: list[SegmentHandle] = []
     try:
-        bootstrap.together(create)
-        offers = bootstrap.gather([os.getpid(), fds[0], name])
-        return bootstrap.together(lambda: [_open(int(pid), int(fd), name, num_bytes) for pid, fd, name in offers])
+        bootstrap.together(lambda: own.append(_create(num_bytes)))
+        offers = bootstrap.gather([os.getpid(), own[0].fd, own[0].name])
+        return bootstrap.together(
+            lambda: [open_segment(int(pid), SegmentHandle(int(fd), name, num_bytes)) for pid, fd, name in offers]
+        )
     finally:
-        for fd in fds:
-            os.close(fd)
+        for handle in own:
+            os.close(handle.fd)
 
 
-def _open(pid: int, peer_fd: int, name: str, num_bytes: int) -> Segment | None:
+def new_segment(num_bytes: int) -> torch.Tensor:
+    """Zeroed uint8, 2 MiB aligned, that other processes can map for as long as any view of it lives."""
+    handle = _create(num_bytes)
+    try:
+        memory = _map(handle.fd, num_bytes, is_writable=True)
+    except BaseException:
+        os.close(handle.fd)
+        raise
+    _handles[memory.data_ptr()] = handle
+    return memory
+
+
+def handle_of(address: int) -> SegmentHandle | None:
+    """None unless `new_segment` gave this address."""
+    return _handles.get(address)
+
+
+def open_segment(pid: int, handle: SegmentHandle, is_writable: bool = True) -> Segment | None:
     """The segment's random name is the test for "same host": host names can be equal where memory cannot be shared."""
-    path, expected = f"/proc/{pid}/fd/{peer_fd}", f"/memfd:{name} (deleted)"
+    path, expected = f"/proc/{pid}/fd/{handle.fd}", f"/memfd:{handle.name} (deleted)"
     try:
         if os.readlink(path) != expected:
             return None
-        fd = os.open(path, os.O_RDWR | os.O_CLOEXEC)
-    except (FileNotFoundError, PermissionError):
+        fd = os.open(path, (os.O_RDWR if is_writable else os.O_RDONLY) | os.O_CLOEXEC)
+    except (FileNotFoundError, PermissionError, ProcessLookupError):
         return None
     try:
-        if os.readlink(f"/proc/self/fd/{fd}") != expected or os.fstat(fd).st_size != num_bytes:
+        if os.readlink(f"/proc/self/fd/{fd}") != expected or os.fstat(fd).st_size != handle.num_bytes:
             return None
-        return Segment(_map(fd, num_bytes), pid)
+        if not fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:  # reading past a new end would be fatal
+            return None
+        return Segment(_map(fd, handle.num_bytes, is_writable), pid)
     finally:
         os.close(fd)
 
 
-def _map(fd: int, num_bytes: int) -> torch.Tensor:
+def _create(num_bytes: int) -> SegmentHandle:
+    name = f"deep_ep_py-{secrets.token_hex(16)}"
+    fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        os.fchmod(fd, 0o600)
+        os.ftruncate(fd, num_bytes)
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+    except BaseException:
+        os.close(fd)
+        raise
+    return SegmentHandle(fd, name, num_bytes)
+
+
+def _map(fd: int, num_bytes: int, is_writable: bool) -> torch.Tensor:
     reserved_bytes = num_bytes + BASE_ALIGNMENT
     start = libc.reserve(reserved_bytes)
     address = align(start, BASE_ALIGNMENT)
     array = (ctypes.c_uint8 * num_bytes).from_address(address)
-    weakref.finalize(array, libc.unmap, start, reserved_bytes).atexit = False  # other threads may still be in a call
-    libc.map_at(address, num_bytes, fd)
+    weakref.finalize(array, _unmap, start, reserved_bytes).atexit = False  # other threads may still be in a call
+    libc.map_at(address, num_bytes, fd, is_writable)
     with torch.inference_mode(False):
         return torch.frombuffer(array, dtype=torch.uint8)
+
+
+def _unmap(start: int, reserved_bytes: int) -> None:
+    if handle := _handles.pop(align(start, BASE_ALIGNMENT), None):
+        os.close(handle.fd)
+    libc.unmap(start, reserved_bytes)

@@ -1,0 +1,154 @@
+"""Channels over NIXL. A message is a notification, and a box crosses with one write.
+
+Only the boxes are registered. NIXL cannot stop a transfer that is under way, so it must never aim at a cache.
+"""
+
+import base64
+import collections
+import contextlib
+import secrets
+import struct
+import time
+
+import torch
+
+from deep_ep_py import libc
+from deep_ep_py.links.channel import BOX_BYTES, NUM_BOXES, Delivery, host_boxes
+from deep_ep_py.links.nixl_agent import NixlAgent, NixlError, NixlTransfer
+
+_HEAD = struct.Struct("<QB")  # the channel's number, and the kind
+_OPEN, _MESSAGE, _PING, _BYE = range(4)
+_BOXES = struct.Struct("<QiI")  # in an _OPEN: the inboxes' address, their GPU or -1, and the metadata's bytes
+_PING_SECS = 0.2  # a death only shows when something is sent
+_GRACE_SECS = 1.0
+
+
+class NixlPost:
+    def __init__(self, device: torch.device, timeout_secs: float) -> None:
+        self.agent = NixlAgent()
+        self.contact = base64.b64encode(self.agent.metadata()).decode()
+        self.device, self._timeout_secs = device, timeout_secs
+        self.channels: dict[tuple[str, int], NixlChannel] = {}
+        self.writes: list[tuple[NixlChannel, NixlTransfer]] = []
+        self.lost: list[Delivery] = []
+        self._retired: collections.deque[tuple[float, torch.Tensor]] = collections.deque()
+        self._next_ping = 0.0
+
+    def dial(self, contact: str, timeout_secs: float) -> "NixlChannel":
+        try:
+            return NixlChannel(self, self.agent.add_peer(base64.b64decode(contact)), secrets.randbits(64))
+        except (NixlError, ValueError) as error:
+            raise ConnectionError(str(error)) from None
+
+    def poll(self) -> list[Delivery]:
+        deliveries: list[Delivery] = []
+        if self.writes:
+            self.writes = [(channel, write) for channel, write in self.writes if channel.is_writing(write)]
+        for sender, notifications in self.agent.notifications().items():
+            for notification in notifications:
+                with contextlib.suppress(struct.error):  # not from one of us
+                    self._receive(sender, notification, deliveries)
+        if (now := time.monotonic()) > self._next_ping:
+            self._next_ping = now + _PING_SECS
+            for channel in list(self.channels.values()):
+                channel.notify(_PING)
+            while self._retired and self._retired[0][0] < now:
+                self._retired.popleft()
+        if self.lost:
+            deliveries += self.lost
+            self.lost.clear()
+        return deliveries
+
+    def retire(self, channel: "NixlChannel") -> None:
+        """A write that was under way may still land in the boxes, so their addresses are not given out again."""
+        del self.channels[channel.peer, channel.number]
+        if all(peer != channel.peer for peer, _ in self.channels):
+            self.agent.remove_peer(channel.peer)
+        self.agent.deregister(channel.boxes.data_ptr())
+        if self.device.type == "cpu":
+            libc.discard(channel.boxes.data_ptr(), channel.boxes.numel())
+        keep_secs = float("inf") if self.device.type == "cpu" else self._timeout_secs
+        self._retired.append((time.monotonic() + keep_secs, channel.boxes))
+
+    def close(self) -> None:
+        """Waits a moment for the peers' answers, as the last messages may not have left yet."""
+        for channel in self.channels.values():
+            channel.notify(_BYE)
+        deadline = time.monotonic() + _GRACE_SECS
+        waiting: set[object] = set(self.channels.values())
+        while waiting and time.monotonic() < deadline:
+            waiting -= {channel for channel, message in self.poll() if message is None}
+            time.sleep(0.001)
+        self.agent.close()
+        self.channels.clear()
+        self._retired.clear()
+
+    def _receive(self, sender: str, notification: bytes, deliveries: list[Delivery]) -> None:
+        number, kind = _HEAD.unpack_from(notification)
+        channel, at = self.channels.get((sender, number)), _HEAD.size
+        if kind == _OPEN:
+            address, gpu, metadata_bytes = _BOXES.unpack_from(notification, at)
+            at += _BOXES.size + metadata_bytes
+            try:
+                self.agent.add_peer(notification[at - metadata_bytes : at])
+                channel = channel or NixlChannel(self, sender, number)
+            except NixlError:
+                return
+            channel.remote = address, torch.device("cpu") if gpu < 0 else torch.device("cuda", gpu % 128)
+        if channel is not None and kind != _PING:
+            deliveries.append((channel, None if kind == _BYE else notification[at:]))
+
+
+class NixlChannel:
+    name, pid, is_open = "NIXL", 0, True
+
+    def __init__(self, post: NixlPost, peer: str, number: int) -> None:
+        self._post, self.peer, self.number = post, peer, number
+        if post.device.type == "cpu":
+            self.boxes = host_boxes(2 * NUM_BOXES)
+        else:
+            self.boxes = torch.empty(2 * NUM_BOXES, BOX_BYTES, dtype=torch.uint8, device=post.device)
+            torch.cuda.current_stream(post.device).synchronize()  # the memory's last user may still be queued
+        self.inboxes, self.outboxes = self.boxes.split(NUM_BOXES)
+        post.agent.register(self.boxes.data_ptr(), self.boxes.numel(), post.device)
+        self.remote = 0, post.device
+        self._is_introduced = False
+        post.channels[peer, number] = self
+
+    def send(self, message: bytes, box: int = 0, num_bytes: int = 0) -> None:
+        agent, device = self._post.agent, self._post.device
+        if not self._is_introduced:
+            self._is_introduced = True
+            metadata, gpu = agent.metadata(self.boxes.data_ptr()), -1 if device.index is None else device.index
+            self.notify(_OPEN, _BOXES.pack(self.inboxes.data_ptr(), gpu, len(metadata)) + metadata + message)
+        elif not num_bytes:
+            self.notify(_MESSAGE, message)
+        else:
+            local, remote = (start + box * BOX_BYTES for start in (self.outboxes.data_ptr(), self.remote[0]))
+            try:
+                write = agent.prepare("WRITE", self.peer, [local], [remote], num_bytes, (device, self.remote[1]))
+                self._post.writes.append((self, write))
+                write.post(_HEAD.pack(self.number, _MESSAGE) + message)
+            except NixlError:
+                self._post.lost.append((self, None))
+
+    def notify(self, kind: int, body: bytes = b"") -> None:
+        try:
+            self._post.agent.notify(self.peer, _HEAD.pack(self.number, kind) + body)
+        except NixlError:
+            self._post.lost.append((self, None))
+
+    def is_writing(self, write: NixlTransfer) -> bool:
+        try:
+            if not write.is_done():
+                return True
+        except NixlError:
+            self._post.lost.append((self, None))
+        write.release()
+        return False
+
+    def close(self) -> None:
+        if self.is_open:
+            self.is_open = False
+            self.notify(_BYE)
+            self._post.retire(self)
