@@ -12,6 +12,7 @@ class CombineStep : Step {
 
   using Args = CombineArgs;
   bool send(int ticket, Word round, const CombineArgs& args);
+  bool forward(int ticket, const CombineArgs& args);
   bool receive(int phases, int ticket, Word round, const CombineArgs& args);
 
  private:
@@ -37,7 +38,11 @@ class CombineStep : Step {
   bool match_picks(const CombineArgs& args);
   bool plan_message(int peer, Word sequence, Word round, const CombineArgs& args);
   bool plan_entry(Word index, char* pick_rows, char* record, const CombineArgs& args);
-  void write_messages(const CombineArgs& args) const;
+  void write_messages(bool are_copies, const CombineArgs& args) const;
+  void post(Word sequence, int ticket, Audience audience, const CombineArgs& args) const;
+
+  // combine_forward.cpp
+  bool plan_host_sums(int peer, Word sequence, const CombineArgs& args);
 
   // combine_receive.cpp
   bool plan_by_pick(Word sequence, const CombineArgs& args);
@@ -70,6 +75,17 @@ class CombineStep : Step {
   Choice* saved_choices(Word sequence, const CombineArgs& args) const {
     return reinterpret_cast<Choice*>(lane_.pick_rows(rank_, rank_, sequence) +
                                      args.round_tokens * num_topk_ * format_.record_bytes);
+  }
+
+  // Where the rows that `owner` has for `peer`, on another host, wait for that peer's gateway.
+  int32_t* waiting_index(int owner, int peer, Word sequence, const CombineArgs& args) const {
+    return reinterpret_cast<int32_t*>(lane_.part(owner, peer, sequence) + args.round_tokens * format_.record_bytes);
+  }
+  char* waiting_records(int32_t* index, const CombineArgs& args) const {
+    return reinterpret_cast<char*>(index) + align(4 * args.round_tokens, kRowAlignment);
+  }
+  float* weights_in(const char* record) const {
+    return reinterpret_cast<float*>(const_cast<char*>(record) + format_.extras_offset);
   }
 
   // Whether rows travel as they are, with no sum on the expert's rank.

@@ -57,7 +57,8 @@ bool CombineStep::plan_by_rank(Word sequence, Word round, const CombineArgs& arg
     const int32_t* ids = picks_of(args.sent, token);
     ranks_.clear();
     for (Word k = 0; k < num_topk_; ++k) {
-      if (ids[k] >= 0 && !peers_.is_masked(owner_[ids[k]])) ranks_.push_back(owner_[ids[k]]);
+      if (ids[k] < 0 || peers_.is_masked(owner_[ids[k]])) continue;
+      ranks_.push_back(format_.by_host ? peers_.way(owner_[ids[k]]).via : owner_[ids[k]]);
     }
     std::sort(ranks_.begin(), ranks_.end());
     ranks_.erase(std::unique(ranks_.begin(), ranks_.end()), ranks_.end());
@@ -73,7 +74,7 @@ bool CombineStep::plan_by_rank(Word sequence, Word round, const CombineArgs& arg
       if (!row) return false;
       sums_.add(row, 1);
       if (!returns_weights()) continue;
-      const float* weights = reinterpret_cast<const float*>(record + format_.extras_offset);
+      const float* weights = weights_in(record);
       for (Word k = 0; k < num_topk_; ++k) args.out_weights[token * num_topk_ + k] += weights[k];
     }
     sums_.close(args.out + token * format_.token_bytes);

@@ -47,10 +47,14 @@ bool CombineStep::send(int ticket, Word round, const CombineArgs& args) {
     const int peer = (rank_ + i) % num_ranks_;
     if (!peers_.is_masked(peer) && !plan_message(peer, sequence, round, args)) return peers_.fail(kCorrupt, peer);
   }
-  write_messages(args);
-  lane_.post(sequence, ticket, counts_.data(), extents_.data(),
-             {sequence_of_route(args.sent), args.round_tokens, format_.fingerprint});
+  write_messages(returns_copies(), args);
+  post(sequence, ticket, format_.by_host ? kDirect : kEveryone, args);
   return true;
+}
+
+void CombineStep::post(Word sequence, int ticket, Audience audience, const CombineArgs& args) const {
+  const Terms terms{sequence_of_route(args.sent), args.round_tokens, format_.fingerprint};
+  lane_.post(sequence, ticket, counts_.data(), extents_.data(), terms, audience);
 }
 
 // Holds the combine's ids against the dispatch's. By pick, a token may drop its picks or reorder them. If the weights
@@ -83,12 +87,23 @@ bool CombineStep::plan_message(int peer, Word sequence, Word round, const Combin
   if (count < 0 || count > args.round_tokens) return false;
   const size_t first_sum = sums_.outs.size();
   char* const pick_rows = lane_.pick_rows(peer, rank_, sequence);
+  char* records = lane_.part(peer, rank_, sequence);
+  if (format_.by_host && peers_.way(peer).is_gathered) {
+    int32_t* index = waiting_index(rank_, peer, sequence, args);
+    std::fill_n(index, args.round_tokens, -1);
+    for (Word i = 0; i < count; ++i) {
+      const Word token = entry_of(begin + i, args)[kTokenAt] - round * args.round_tokens;
+      if (token < 0 || token >= args.round_tokens) return false;
+      index[token] = i;
+    }
+    records = waiting_records(index, args);
+  }
   for (Word i = 0; i < count; ++i) {
-    char* record = lane_.part(peer, rank_, sequence) + i * format_.record_bytes;
+    char* record = records + i * format_.record_bytes;
     if (!skips_slot(peer, args) && !plan_entry(begin + i, pick_rows, record, args)) return false;
     if (!returns_weights()) continue;
     const int32_t* rows = entry_of(begin + i, args) + kPicksAt;
-    float* weights = reinterpret_cast<float*>(record + format_.extras_offset);
+    float* weights = weights_in(record);
     for (Word k = 0; k < num_topk_; ++k) {
       if (route_.rows == kByRank) {
         weights[k] = args.row_weights[(begin + i) * num_topk_ + k];
@@ -130,19 +145,19 @@ bool CombineStep::plan_entry(Word index, char* pick_rows, char* record, const Co
   return true;
 }
 
-void CombineStep::write_messages(const CombineArgs& args) const {
+void CombineStep::write_messages(bool are_copies, const CombineArgs& args) const {
   const Fingerprint& kind = format_.fingerprint;
   const TypedRowKernels& typed = rows_.of[kind.dtype];
   parallel_for(sums_.outs.size(), sums_.rows.size() * format_.token_bytes, args.max_workers, [&](Word from, Word to) {
-    std::vector<char> total(returns_copies() ? 0 : format_.token_bytes);
+    std::vector<char> total(are_copies ? 0 : format_.token_bytes);
     RecordWriter writer(format_);
     for (Word i = from; i < to; ++i) {
       const Word first = sums_.ends[i], size = sums_.ends[i + 1] - first;
       char* record = sums_.outs[i];
-      if (!returns_copies()) {
+      if (!are_copies) {
         typed.sum(total.data(), sums_.rows.data() + first, sums_.weights.data() + first, size, kind.hidden, false);
       }
-      const char* row = returns_copies() ? sums_.rows[first] : total.data();
+      const char* row = are_copies ? sums_.rows[first] : total.data();
       if (kind.use_logfmt) {
         typed.encode_logfmt(row, kind.hidden, record, reinterpret_cast<float*>(record + format_.extras_offset));
       } else {

@@ -10,8 +10,11 @@ using Word = int64_t;
 
 constexpr Word kLineBytes = 128;
 constexpr Word kGroup = 128;
+constexpr Word kRowAlignment = 64;
 
-enum Phase : int { kSend = 1, kPeek = 2, kReceive = 4 };
+constexpr Word align(Word value, Word alignment) { return (value + alignment - 1) / alignment * alignment; }
+
+enum Phase : int { kSend = 1, kForward = 2, kPeek = 4, kReceive = 8 };
 enum Dtype : Word { kBfloat16, kFloat16, kFloat32 };
 enum Rows : Word { kPadded, kByRank, kPacked };
 enum Cast : Word { kNoCast, kFp8, kFp8RoundScale, kFp8Ue8m0 };
@@ -30,6 +33,12 @@ enum Wait : Word { kNeighbours, kMessages, kCredit };
 
 struct Control {
   Word meetings, failed, refused, resets, sends;
+};
+
+// A peer's entries in deep_ep_py/topology.py.
+struct Way {
+  int via, holder;
+  bool is_gathered;
 };
 
 struct LaneLayout {
@@ -67,19 +76,19 @@ struct RouteFormat {
   Word tokens_at, entry_words;
 };
 
-// The words of a record's head, and of an entry in a route's received block. K picks and K weights follow.
+// The words of a head, and of an entry in a route's received block. K picks and K weights follow.
 enum EntryWord : Word { kTokenAt, kReturnRowAt, kPicksAt };
 
 struct DispatchFormat {
   Fingerprint fingerprint;
   RouteFormat route;
-  Word token_bytes, payload_bytes, header_bytes, scales_offset, payload_offset, record_bytes;
+  Word token_bytes, payload_bytes, header_bytes, body_at, head_bytes, payload_offset, body_bytes;
 };
 
 struct CombineFormat {
   Fingerprint fingerprint;
   RouteFormat route;
-  Word by_pick, token_bytes, extras_offset, record_bytes;
+  Word by_pick, by_host, token_bytes, extras_offset, record_bytes;
 };
 
 struct CountArgs {

@@ -15,6 +15,7 @@ class DispatchStep : Step {
 
   using Args = DispatchArgs;
   bool send(int ticket, Word round, const DispatchArgs& args);
+  bool forward(int, const DispatchArgs&) const { return true; }  // neighbours read a gateway's slot themselves
   bool receive(int phases, int ticket, Word round, const DispatchArgs& args);
 
  private:
@@ -27,7 +28,7 @@ class DispatchStep : Step {
   // dispatch_send.cpp
   bool save_picks(const DispatchArgs& args);
   void write_headers(Word sequence, const DispatchArgs& args);
-  void write_record_heads(Word sequence, Word begin, Word end, const DispatchArgs& args);
+  void write_heads(Word sequence, Word begin, Word end, const DispatchArgs& args);
   void write_payloads(Word begin, Word end, const DispatchArgs& args) const;
 
   // dispatch_receive.cpp
@@ -41,14 +42,25 @@ class DispatchStep : Step {
   void zero_gaps(const DispatchArgs& args) const;
   char* scales_of(Word row, const DispatchArgs& args) const;
 
+  Word header_offset(const DispatchArgs& args) const {
+    return align(args.round_tokens * format_.head_bytes, kLineBytes);
+  }
+  char* header_in(int owner, int sender, Word sequence, const DispatchArgs& args) const {
+    return lane_.part(owner, sender, sequence) + header_offset(args);
+  }
+  int32_t* head_of(char* header, Word index) const {
+    return reinterpret_cast<int32_t*>(header - (index + 1) * format_.head_bytes);
+  }
+  char* body_of(char* header, Word index) const { return header + format_.header_bytes + index * format_.body_bytes; }
+
   bool skips_slot(int peer, const DispatchArgs& args) const {
     return peer == rank_ && args.in_place && format_.fingerprint.cast == kNoCast;
   }
 
   const DispatchFormat format_;
   const Word header_words_;
-  std::vector<int32_t> headers_, counts_, return_rows_, record_ends_, tally_;
-  std::vector<char*> records_;
+  std::vector<int32_t> headers_, counts_, num_bodies_, last_body_, return_rows_, body_ends_, tally_;
+  std::vector<char*> bodies_;
   std::vector<Move> moves_, sorted_moves_;
 };
 

@@ -4,8 +4,6 @@
 namespace deep_ep {
 namespace {
 
-Word align(Word value, Word alignment) { return (value + alignment - 1) / alignment * alignment; }
-
 // Collects copies of rows, and makes them several at a time. The last are made when it goes out of scope.
 class RowCopier {
  public:
@@ -36,7 +34,7 @@ class RowCopier {
 
 bool DispatchStep::receive(int phases, int ticket, Word round, const DispatchArgs& args) {
   const Word sequence = lane_.sequence_of(ticket);
-  if (!lane_.await_messages(sequence, args.wait_stats)) return false;
+  if (!lane_.await_messages(sequence, args.wait_stats) || !lane_.await_holders(sequence, args.wait_stats)) return false;
   Word rows_needed = 0;
   if (route_.rows == kPadded || (phases & kPeek)) keep_headers(sequence, args);
   if (round == 0 && !read_headers(args, rows_needed)) return false;
@@ -72,7 +70,7 @@ void DispatchStep::keep_headers(Word sequence, const DispatchArgs& args) {
   for (int source = 0; source < num_ranks_; ++source) {
     int32_t* header = kept_header(source, args);
     if (!peers_.is_masked(source)) {
-      std::memcpy(header, lane_.part(rank_, source, sequence), 4 * header_words_);
+      std::memcpy(header, header_in(rank_, source, sequence, args), 4 * header_words_);
     } else if (args.origin) {
       std::copy_n(args.origin + (header - args.sent), header_words_, header);
     } else {
@@ -122,7 +120,7 @@ bool DispatchStep::read_headers(const DispatchArgs& args, Word& num_rows) {
   return true;
 }
 
-// Makes an entry for each record of `source`, and notes in `moves_` where its payload goes.
+// Makes an entry for each head from `source`, and notes in `moves_` where its payload goes.
 bool DispatchStep::place_records(int source, Word sequence, const DispatchArgs& args) {
   const Word count = lane_.count(source, sequence);
   int32_t* cursors = args.sent + route_.cursors_at + source * (route_.num_local_experts + 1);
@@ -130,11 +128,11 @@ bool DispatchStep::place_records(int source, Word sequence, const DispatchArgs& 
   const Word end = std::min<Word>(args.sent[route_.rank_ends_at + source], args.num_entries);
   if (count < 0 || count > args.round_tokens || count > end - next_entry) return false;
 
-  const char* record = lane_.part(rank_, source, sequence) + format_.header_bytes;
-  for (Word i = 0; i < count; ++i, record += format_.record_bytes) {
-    __builtin_prefetch(record + 8 * format_.record_bytes);
-    const int32_t* head = reinterpret_cast<const int32_t*>(record);
-    Move move{record + format_.payload_offset, record + format_.scales_offset, next_entry++, 0};
+  char* const header = header_in(rank_, source, sequence, args);
+  char* const holders_header = header_in(peers_.way(source).holder, source, sequence, args);
+  for (Word i = 0; i < count; ++i) {
+    const int32_t* head = head_of(header, i);
+    Move move{nullptr, nullptr, next_entry++, 0};
     int32_t* entry = args.received + move.row * route_.entry_words;
     const Word token = entry[kTokenAt] = head[kTokenAt];
     entry[kReturnRowAt] = head[kReturnRowAt];
@@ -145,6 +143,11 @@ bool DispatchStep::place_records(int source, Word sequence, const DispatchArgs& 
       if (token < 0 || token >= args.num_tokens) return false;
       move.payload = args.x + token * format_.token_bytes;
       move.scales = args.scales + token * format_.fingerprint.scale_bytes;
+    } else {
+      const Word body = head[format_.body_at];
+      if (body < 0 || body >= args.round_tokens) return false;
+      move.scales = body_of(holders_header, body);
+      move.payload = move.scales + format_.payload_offset;
     }
     if (!place_picks(head, entry, cursors, move, args)) return false;
   }

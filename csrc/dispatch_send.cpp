@@ -10,10 +10,12 @@ bool DispatchStep::send(int ticket, Word round, const DispatchArgs& args) {
   if (round == 0) write_headers(sequence, args);
   const Word begin = std::min(round * args.round_tokens, args.num_tokens);
   const Word end = args.only_counts ? begin : std::min(begin + args.round_tokens, args.num_tokens);
-  write_record_heads(sequence, begin, end, args);
+  write_heads(sequence, begin, end, args);
   write_payloads(begin, end, args);
   for (int peer = 0; peer < num_ranks_; ++peer) {
-    extents_[peer] = {lane_.part_offset(rank_), format_.header_bytes + counts_[peer] * format_.record_bytes};
+    const Word heads_bytes = counts_[peer] * format_.head_bytes;
+    extents_[peer] = {lane_.part_offset(rank_) + header_offset(args) - heads_bytes,
+                      heads_bytes + format_.header_bytes + num_bodies_[peer] * format_.body_bytes};
   }
   const Word origin = args.origin ? sequence_of_route(args.origin) : 0;
   lane_.post(sequence, ticket, counts_.data(), extents_.data(), {origin, args.round_tokens, format_.fingerprint});
@@ -36,20 +38,22 @@ void DispatchStep::write_headers(Word sequence, const DispatchArgs& args) {
   std::memcpy(args.sent, &sequence, sizeof sequence);
   const auto per_expert = tally_.begin() + num_ranks_;
   for (int peer = 0; peer < num_ranks_; ++peer) {
-    int32_t* header = reinterpret_cast<int32_t*>(lane_.part(peer, rank_, sequence));
+    int32_t* header = reinterpret_cast<int32_t*>(header_in(peer, rank_, sequence, args));
     header[0] = args.agreed ? args.agreed[route_.max_tokens_at] : args.num_tokens;
     std::copy(tally_.begin(), per_expert, header + 1);
     std::copy(per_expert + first_expert_[peer], per_expert + first_expert_[peer + 1], header + 1 + num_ranks_);
   }
 }
 
-// Gives each token a record at each of its ranks, and notes in `records_` those that still need the payload.
-void DispatchStep::write_record_heads(Word sequence, Word begin, Word end, const DispatchArgs& args) {
+// Gives each token a head at each of its ranks, and notes in `bodies_` where its payload has to go.
+void DispatchStep::write_heads(Word sequence, Word begin, Word end, const DispatchArgs& args) {
   find_return_rows(args.sent, route_.rows == kPadded ? args.num_tokens : 0, return_rows_);
   counts_.assign(num_ranks_, 0);
   last_seen_.assign(num_ranks_, -1);
-  records_.clear();
-  record_ends_.assign(1, 0);
+  num_bodies_.assign(num_ranks_, 0);
+  last_body_.assign(num_ranks_, -1);
+  bodies_.clear();
+  body_ends_.assign(1, 0);
   for (int32_t token = begin; token < end; ++token) {
     const int32_t* ids = picks_of(args.sent, token);
     for (Word k = 0; k < num_topk_; ++k) {
@@ -59,35 +63,38 @@ void DispatchStep::write_record_heads(Word sequence, Word begin, Word end, const
       if (last_seen_[peer] == token) continue;
       last_seen_[peer] = token;
 
-      char* record = lane_.part(peer, rank_, sequence) + format_.header_bytes + counts_[peer]++ * format_.record_bytes;
-      int32_t* head = reinterpret_cast<int32_t*>(record);
+      const int via = peers_.way(peer).via;
+      if (!skips_slot(peer, args) && std::exchange(last_body_[via], token) != token) {
+        bodies_.push_back(body_of(header_in(via, rank_, sequence, args), num_bodies_[via]++));
+      }
+      int32_t* head = head_of(header_in(peer, rank_, sequence, args), counts_[peer]++);
+      head[format_.body_at] = num_bodies_[via] - 1;
       head[kTokenAt] = token;
       head[kReturnRowAt] = return_row;
       const int32_t first = first_expert_[peer], last = first_expert_[peer + 1];
       for (Word j = 0; j < num_topk_; ++j) head[kPicksAt + j] = ids[j] >= first && ids[j] < last ? ids[j] - first : -1;
       if (args.topk_weights) std::memcpy(head + kPicksAt + num_topk_, ids + num_topk_, 4 * num_topk_);
-      if (!skips_slot(peer, args)) records_.push_back(record);
     }
-    record_ends_.push_back(records_.size());
+    body_ends_.push_back(bodies_.size());
   }
 }
 
 void DispatchStep::write_payloads(Word begin, Word end, const DispatchArgs& args) const {
   const Fingerprint& kind = format_.fingerprint;
-  parallel_for(end - begin, records_.size() * format_.token_bytes, args.max_workers, [&](Word from, Word to) {
-    std::vector<char> quantized(kind.cast == kNoCast ? 0 : format_.record_bytes);
+  parallel_for(end - begin, bodies_.size() * format_.token_bytes, args.max_workers, [&](Word from, Word to) {
+    std::vector<char> quantized(kind.cast == kNoCast ? 0 : format_.body_bytes);
     for (Word i = from; i < to; ++i) {
-      if (record_ends_[i] == record_ends_[i + 1]) continue;
+      if (body_ends_[i] == body_ends_[i + 1]) continue;
       const char* payload = args.x + (begin + i) * format_.token_bytes;
       const char* scales = args.scales ? args.scales + (begin + i) * kind.scale_bytes : nullptr;
       if (kind.cast != kNoCast) {
-        char *new_payload = &quantized[format_.payload_offset], *new_scales = &quantized[format_.scales_offset];
+        char *new_payload = &quantized[format_.payload_offset], *new_scales = quantized.data();
         rows_.of[kind.dtype].quantize(payload, kind.hidden, kind.cast, new_payload, new_scales);
         payload = new_payload, scales = new_scales;
       }
-      for (Word next = record_ends_[i]; next < record_ends_[i + 1]; ++next) {
-        if (scales) std::memcpy(records_[next] + format_.scales_offset, scales, kind.scale_bytes);
-        write_message(records_[next] + format_.payload_offset, payload, format_.payload_bytes);
+      for (Word next = body_ends_[i]; next < body_ends_[i + 1]; ++next) {
+        if (scales) std::memcpy(bodies_[next], scales, kind.scale_bytes);
+        write_message(bodies_[next] + format_.payload_offset, payload, format_.payload_bytes);
       }
     }
   });

@@ -26,6 +26,8 @@ void bind_step(py::module_& module, const char* name) {
         py::gil_scoped_release release;
         if ((phases & kSend) && !step.send(ticket, round, args)) return phases;
         phases &= ~kSend;
+        if ((phases & kForward) && !step.forward(ticket, args)) return phases;
+        phases &= ~kForward;
         return phases && !step.receive(phases, ticket, round, args) ? phases : 0;
       });
 }
@@ -38,21 +40,24 @@ PYBIND11_MODULE(_native, module) {
     for (const auto& set : runnable_rows()) names.push_back(set.first);
     return names;
   });
-  // Stores (offset, value) pairs for a thread that has received them, and wakes the rank.
+  // Stores (offset, value) pairs for a thread that has received them, and wakes the ranks.
   module.def(
       "release",
-      [](uintptr_t base, const std::vector<std::pair<Word, Word>>& stores, uintptr_t sleeper) {
+      [](uintptr_t base, const std::vector<std::pair<Word, Word>>& stores, const std::vector<uintptr_t>& sleepers) {
         for (const auto& [offset, value] : stores) {
           __atomic_store_n(reinterpret_cast<Word*>(base + offset), value, __ATOMIC_RELEASE);
         }
         __atomic_thread_fence(__ATOMIC_SEQ_CST);
-        wake(reinterpret_cast<int32_t*>(sleeper));
+        for (const uintptr_t sleeper : sleepers) wake(reinterpret_cast<int32_t*>(sleeper));
       },
       py::call_guard<py::gil_scoped_release>());
   py::class_<Peers>(module, "Peers")
       .def(py::init([](int rank, const std::vector<uintptr_t>& bases, const std::vector<uintptr_t>& sleepers,
-                       uintptr_t report, Word control_offset, bool can_shrink, Word busy_ns) {
-        return new Peers(rank, as_pointers<char>(bases), as_pointers<int32_t>(sleepers),
+                       const std::vector<std::tuple<int, int, bool>>& way_tuples, uintptr_t report, Word control_offset,
+                       bool can_shrink, Word busy_ns) {
+        std::vector<Way> ways;
+        for (const auto& [via, holder, is_gathered] : way_tuples) ways.push_back({via, holder, is_gathered});
+        return new Peers(rank, as_pointers<char>(bases), as_pointers<int32_t>(sleepers), ways,
                          reinterpret_cast<Word*>(report), control_offset, can_shrink, busy_ns);
       }))
       .def("meet", &Peers::meet, py::call_guard<py::gil_scoped_release>());

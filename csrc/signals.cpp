@@ -19,6 +19,8 @@ constexpr long kNapNs = 2'000'000;     // a rank that runs Triton kernels wakes 
 
 Word now_ns() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
+Audience audience_of(Wait wait) { return wait == kNeighbours ? kDirect : kEveryone; }
+
 void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
@@ -35,37 +37,39 @@ void wake(int32_t* sleeper) {
   }
 }
 
-Peers::Peers(int rank, std::vector<char*> bases, std::vector<int32_t*> sleepers, Word* report, Word control_offset,
-             bool can_shrink, Word busy_ns)
+Peers::Peers(int rank, std::vector<char*> bases, std::vector<int32_t*> sleepers, std::vector<Way> ways, Word* report,
+             Word control_offset, bool can_shrink, Word busy_ns)
     : rank_(rank),
       bases_(std::move(bases)),
       sleepers_(std::move(sleepers)),
+      ways_(std::move(ways)),
       report_(report),
       control_offset_(control_offset),
       busy_ns_(busy_ns),
-      mask_(can_shrink ? reinterpret_cast<Word*>(base(rank) + control_offset + (1 + size()) * kLineBytes) : nullptr) {}
+      mask_(can_shrink ? tables() : nullptr),
+      has_gathered_(std::any_of(ways_.begin(), ways_.end(), [](const Way& way) { return way.is_gathered; })) {}
 
-void Peers::release(Word offset, Word value) const {
+void Peers::release(Word offset, Word value, Audience audience) const {
   for (int peer = 0; peer < size(); ++peer) {
-    if (!is_masked(peer)) __atomic_store_n(reinterpret_cast<Word*>(base(peer) + offset), value, __ATOMIC_RELEASE);
+    if (is_in(audience, peer)) __atomic_store_n(reinterpret_cast<Word*>(base(peer) + offset), value, __ATOMIC_RELEASE);
   }
   // Pairs with the fence in acquire(): either the sleeper sees the word, or this rank sees the sleeper.
   __atomic_thread_fence(__ATOMIC_SEQ_CST);
   for (int32_t* sleeper : sleepers_) wake(sleeper);
 }
 
-bool Peers::acquire(Wait wait, Word offset, Word value, Word* wait_stats) const {
+bool Peers::acquire(Wait wait, Word offset, Word value, Word* wait_stats, bool at_holders) const {
   Word *missing = report_ + kColumnsAt + kMissing * size(), *totals = report_ + kColumnsAt + kWaitedNs * size();
   int num_missing = 0;
-  for (int peer = 0; peer < size(); ++peer) num_missing += missing[peer] = !is_masked(peer);
+  for (int peer = 0; peer < size(); ++peer) num_missing += missing[peer] = is_in(audience_of(wait), peer);
   // Each rank that is still missing is charged the time since the last look.
   const auto look = [&](Word waited_ns) {
     for (int peer = 0; peer < size(); ++peer) {
       if (!missing[peer]) continue;
       if (wait_stats) wait_stats[peer] += waited_ns;
       totals[peer] += waited_ns;
-      if (__atomic_load_n(reinterpret_cast<Word*>(base(rank_) + offset + peer * kLineBytes), __ATOMIC_ACQUIRE) >=
-          value) {
+      const char* word = base(at_holders ? ways_[peer].holder : rank_) + offset + peer * kLineBytes;
+      if (__atomic_load_n(reinterpret_cast<const Word*>(word), __ATOMIC_ACQUIRE) >= value) {
         missing[peer] = 0;
         --num_missing;
       }
@@ -91,6 +95,9 @@ bool Peers::acquire(Wait wait, Word offset, Word value, Word* wait_stats) const 
     const Word now = now_ns();
     if (look(now - std::exchange(last, now))) return true;
   }
+  for (int peer = 0; at_holders && peer < size(); ++peer) {
+    if (missing[peer]) missing[ways_[peer].holder] = 1;  // a relay cannot deliver to a rank that has stopped
+  }
   report_[kPositionAt] = control().resets;
   report_[kPositionAt + 1] = 3 * control().sends + wait;
   return fail(kWaiting);
@@ -113,25 +120,27 @@ int Peers::meet(int phases) const {
 
 bool Lane::await_credit(Word sequence) const { return peers_.acquire(kCredit, credits_offset(sequence), sequence - 2); }
 
-void Lane::post(Word sequence, int ticket, const int32_t* counts, const Extent* extents, const Terms& terms) const {
+void Lane::post(Word sequence, int ticket, const int32_t* counts, const Extent* extents, const Terms& terms,
+                Audience audience) const {
   for (int peer = 0; peer < peers_.size(); ++peer) {
-    if (peers_.is_masked(peer)) continue;
+    if (!peers_.is_in(audience, peer)) continue;
+    peers_.count_bytes(peer, kLineBytes + extents[peer].num_bytes);
     Line& theirs = line(peer, peers_.rank(), sequence);
     theirs.count = counts[peer];
     theirs.terms = terms;
     theirs.extent = extents[peer];
   }
-  ++peers_.control().sends;
+  peers_.control().sends += audience != kGathered;
   counters().sent = counters().tickets[ticket] = sequence;
-  peers_.release(lines_offset(sequence) + peers_.rank() * kLineBytes, sequence);
+  peers_.release(lines_offset(sequence) + peers_.rank() * kLineBytes, sequence, audience);
 }
 
-bool Lane::await_messages(Word sequence, Word* wait_stats) const {
-  if (!peers_.acquire(kMessages, lines_offset(sequence), sequence, wait_stats)) return false;
+bool Lane::await_messages(Word sequence, Word* wait_stats, Wait wait) const {
+  if (!peers_.acquire(wait, lines_offset(sequence), sequence, wait_stats)) return false;
   const int rank = peers_.rank();
   const Line& mine = line(rank, rank, sequence);
   for (int peer = 0; peer < peers_.size(); ++peer) {
-    if (peers_.is_masked(peer)) continue;
+    if (!peers_.is_in(audience_of(wait), peer)) continue;
     const Line& theirs = line(rank, peer, sequence);
     if (theirs.sequence != sequence) return peers_.fail(kCorrupt, peer);
     if (std::memcmp(&theirs.terms, &mine.terms, sizeof(Terms))) {

@@ -11,12 +11,15 @@ namespace deep_ep {
 // Wakes the rank that sleeps on a futex word, if it does. A full fence must follow the stores that it waits for.
 void wake(int32_t* sleeper);
 
+// A combine by host signals in two goes: to the peers that get this rank's own rows, then to those that get sums.
+enum Audience { kEveryone, kDirect, kGathered };
+
 // The ranks of one buffer, as this process maps them.
 class Peers {
  public:
   // `sleepers[r]` is the futex word on which rank r sleeps. A wait keeps its core for `busy_ns` before it sleeps.
-  Peers(int rank, std::vector<char*> bases, std::vector<int32_t*> sleepers, Word* report, Word control_offset,
-        bool can_shrink, Word busy_ns);
+  Peers(int rank, std::vector<char*> bases, std::vector<int32_t*> sleepers, std::vector<Way> ways, Word* report,
+        Word control_offset, bool can_shrink, Word busy_ns);
 
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(bases_.size()); }
@@ -25,13 +28,20 @@ class Peers {
   bool can_shrink() const { return mask_; }
   // The host sets the mask, between steps.
   bool is_masked(int peer) const { return mask_ && mask_[peer]; }
+  const Way& way(int peer) const { return ways_[peer]; }
+  bool has_gathered() const { return has_gathered_; }
+  bool is_in(Audience audience, int peer) const {
+    return !is_masked(peer) && (audience == kEveryone || ways_[peer].is_gathered == (audience == kGathered));
+  }
+  void count_bytes(int peer, Word num_bytes) const { tables()[size() + peer] += num_bytes; }
 
   // Stores `value` at `offset` of every rank's buffer, after all that this rank has read or written so far.
-  void release(Word offset, Word value) const;
+  void release(Word offset, Word value, Audience audience = kEveryone) const;
 
   // Waits until each rank's word, one line after another from `offset` of this buffer, has reached `value`.
   // Gives up after a few milliseconds, so that Python can look for signals, deaths and the deadline.
-  bool acquire(Wait wait, Word offset, Word value, Word* wait_stats = nullptr) const;
+  // With `at_holders`, each rank's word is that in the buffer of its holder.
+  bool acquire(Wait wait, Word offset, Word value, Word* wait_stats = nullptr, bool at_holders = false) const;
 
   // Writes a report. Returns false, for the caller to pass on.
   bool fail(Fault fault, Word a = 0, Word b = 0, Word c = 0) const;
@@ -40,12 +50,17 @@ class Peers {
   int meet(int phases) const;
 
  private:
+  // The mask, then the bytes sent.
+  Word* tables() const { return reinterpret_cast<Word*>(base(rank_) + control_offset_ + (1 + size()) * kLineBytes); }
+
   int rank_;
   std::vector<char*> bases_;
   std::vector<int32_t*> sleepers_;
+  std::vector<Way> ways_;
   Word* report_;
   Word control_offset_, busy_ns_;
   const Word* mask_;
+  bool has_gathered_;
 };
 
 // Two slots, used in turn by numbered calls.
@@ -76,9 +91,14 @@ class Lane {
   // Whether every rank has read the call that last used this call's slot.
   bool await_credit(Word sequence) const;
   // Tells each rank r that its message, of `counts[r]` records in `extents[r]`, is complete.
-  void post(Word sequence, int ticket, const int32_t* counts, const Extent* extents, const Terms& terms) const;
+  void post(Word sequence, int ticket, const int32_t* counts, const Extent* extents, const Terms& terms,
+            Audience audience = kEveryone) const;
   // Whether every rank has posted this call, on the same terms.
-  bool await_messages(Word sequence, Word* wait_stats) const;
+  bool await_messages(Word sequence, Word* wait_stats, Wait wait = kMessages) const;
+  // Whether the messages to this host's gateways have come too.
+  bool await_holders(Word sequence, Word* wait_stats) const {
+    return !peers_.has_gathered() || peers_.acquire(kMessages, lines_offset(sequence), sequence, wait_stats, true);
+  }
   void give_credit(Word sequence) const;
 
  private:

@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from typing import Any
 
 def instruction_sets() -> list[str]: ...
-def release(base: int, stores: Sequence[tuple[int, int]], sleeper: int) -> None: ...
+def release(base: int, stores: Sequence[tuple[int, int]], sleepers: Sequence[int]) -> None: ...
 
 class Peers:
     def __init__(
@@ -10,6 +10,7 @@ class Peers:
         rank: int,
         bases: Sequence[int],
         sleepers: Sequence[int],
+        ways: Sequence[tuple[int, int, bool]],
         report: int,
         control_offset: int,
         can_shrink: bool,

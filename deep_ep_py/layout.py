@@ -7,11 +7,13 @@ R ranks, E experts, L experts on this rank, K picks per token, H hidden size, C 
     slot     | part 0 | ... | part R-1 |     a dispatch, or a combine by rank: one part per sender
              | C * K rows | picks [C, K] |   a combine by pick: rows where the token's rank assigned them.
                                              With `enable_shrink` each part is laid out like this.
-    control  | counters | barrier lines [R] | mask [R] |
-    part     | header | record | record | ...                      (dispatch)
-    record   | token, return row, ids [K], weights [K] | scales | payload |
+    part     | ... | head 1 | head 0 | header | body 0 | body 1 | ...       a dispatch grows both ways
+             | C records | index [C] | C records |    a combine through gateways: what arrives, then what waits for one
+    head     | token, return row, ids [K], weights [K], number of its body |
+    body     | scales | payload |
+    control  | counters | barrier lines [R] | mask [R] | bytes sent [R] |
 
-Lines and counters are int64 words; headers, records and routes are int32 words. All zeros is the clean state.
+Lines and counters are int64 words; headers, heads and routes are int32 words. All zeros is the clean state.
 """
 
 from dataclasses import dataclass
@@ -180,7 +182,7 @@ class LaneLayout:
 
 
 def _control_bytes(num_ranks: int) -> int:
-    return align((1 + num_ranks) * LINE_BYTES + 8 * num_ranks, PAGE_BYTES)
+    return align((1 + num_ranks) * LINE_BYTES + 16 * num_ranks, PAGE_BYTES)
 
 
 class BufferLayout:
@@ -197,6 +199,7 @@ class BufferLayout:
         self.lanes = self.low_latency, self.high_throughput
         self.control_offset = self.high_throughput.offset + self.high_throughput.num_bytes
         self.mask_offset = self.control_offset + (1 + num_ranks) * LINE_BYTES
+        self.bytes_sent_offset = self.mask_offset + 8 * num_ranks
         self.num_bytes = self.control_offset + _control_bytes(num_ranks)
 
         self._staged_low_latency = LINE_BYTES + most_parts * self.low_latency.part_bytes
@@ -266,7 +269,7 @@ class Fingerprint(NamedTuple):
 
 
 class Entry(IntEnum):
-    """The words of a record's head, and of an entry in a route's received block."""
+    """The words of a head, and of an entry in a route's received block."""
 
     TOKEN = 0
     RETURN_ROW = 1  # where a combine by pick puts the token's first row from this rank
@@ -333,7 +336,8 @@ class DispatchFormat(NamedTuple):
     """A dispatch message.
 
     The first round's header holds the sender's token count, its tokens for each rank [R], and its tokens for each of
-    the receiver's experts [L]. A record's ids are local to the receiver, and -1 for other ranks' experts.
+    the receiver's experts [L]. A head's ids are local to the receiver, and -1 for other ranks' experts. Its body is in
+    the same message or, from another host, in the message to the sender's gateway.
     """
 
     fingerprint: Fingerprint
@@ -341,9 +345,10 @@ class DispatchFormat(NamedTuple):
     token_bytes: int  # a row of the input
     payload_bytes: int  # a row on the wire, and of the output
     header_bytes: int
-    scales_offset: int
-    payload_offset: int
-    record_bytes: int
+    body_at: int  # the word of a head that numbers its body
+    head_bytes: int
+    payload_offset: int  # in a body
+    body_bytes: int
 
     @staticmethod
     def of(
@@ -361,21 +366,27 @@ class DispatchFormat(NamedTuple):
             groups = ceil_div(hidden, GROUP)
             payload_bytes, scale_bytes = hidden, align(groups, 4) if cast == Cast.FP8_UE8M0 else 4 * groups
         call = Call.LOW_LATENCY_DISPATCH if route.rows == Rows.PADDED else Call.DISPATCH
-        scales_offset = align(4 * route.entry_words, 16)
-        payload_offset = align(scales_offset + scale_bytes, ROW_ALIGNMENT)
+        body_at = Entry.PICKS + route.num_topk * (1 + has_weights)
+        payload_offset = align(scale_bytes, ROW_ALIGNMENT)
         return DispatchFormat(
             fingerprint=_fingerprint(call, route, dtype, hidden, has_weights, cast=int(cast), scale_bytes=scale_bytes),
             route=route,
             token_bytes=token_bytes,
             payload_bytes=payload_bytes,
             header_bytes=align(4 * (1 + route.num_ranks + ceil_div(route.num_experts, route.num_ranks)), LINE_BYTES),
-            scales_offset=scales_offset,
+            body_at=body_at,
+            head_bytes=align(4 * (body_at + 1), 16),
             payload_offset=payload_offset,
-            record_bytes=align(payload_offset + payload_bytes, ROW_ALIGNMENT),
+            body_bytes=align(payload_offset + payload_bytes, ROW_ALIGNMENT),
         )
 
+    @property
+    def record_bytes(self) -> int:
+        return self.head_bytes + self.body_bytes
+
     def slot_bytes(self, round_tokens: int) -> int:
-        return self.route.num_ranks * (self.header_bytes + round_tokens * self.record_bytes)
+        """The header starts at the first line boundary after the room for heads."""
+        return self.route.num_ranks * (LINE_BYTES + self.header_bytes + round_tokens * self.record_bytes)
 
 
 class CombineFormat(NamedTuple):
@@ -388,13 +399,20 @@ class CombineFormat(NamedTuple):
     fingerprint: Fingerprint
     route: RouteFormat
     by_pick: int
+    by_host: int  # the rows from each other host come summed, from the gateway there
     token_bytes: int
     extras_offset: int
     record_bytes: int
 
     @staticmethod
     def of(
-        route: RouteFormat, dtype: torch.dtype, hidden: int, *, has_weights: bool = False, use_logfmt: bool = False
+        route: RouteFormat,
+        dtype: torch.dtype,
+        hidden: int,
+        *,
+        has_weights: bool = False,
+        use_logfmt: bool = False,
+        by_host: bool = False,
     ) -> "CombineFormat":
         """With PADDED rows, `has_weights` says that the dispatch carried them, so the expert's rank applies them."""
         padded = route.rows == Rows.PADDED
@@ -405,6 +423,7 @@ class CombineFormat(NamedTuple):
             fingerprint=_fingerprint(call, route, dtype, hidden, has_weights, use_logfmt=int(use_logfmt)),
             route=route,
             by_pick=int(padded and not has_weights),
+            by_host=int(by_host),
             token_bytes=hidden * dtype.itemsize,
             extras_offset=extras_offset,
             record_bytes=align(extras_offset + extras_bytes, ROW_ALIGNMENT),
@@ -413,6 +432,8 @@ class CombineFormat(NamedTuple):
     def slot_bytes(self, round_tokens: int) -> int:
         if self.by_pick:  # behind the rows, the receiver keeps each pick's column and weight until it sums them
             return round_tokens * self.route.num_topk * (self.record_bytes + 8)
+        if self.by_host:  # the index gives each token's waiting record, or -1
+            return self.route.num_ranks * (ROW_ALIGNMENT + round_tokens * (2 * self.record_bytes + 4))
         return self.route.num_ranks * round_tokens * self.record_bytes
 
 
@@ -437,7 +458,7 @@ def low_latency_bytes(
     """Bytes that fit every kind of low-latency call of this shape."""
     route = RouteFormat.of(0, num_ranks, num_experts, num_topk, Rows.PADDED)
     messages: tuple[DispatchFormat | CombineFormat, ...] = (
-        *(DispatchFormat.of(route, dtype, hidden, cast=cast) for cast in (Cast.NONE, Cast.FP8)),
+        *(DispatchFormat.of(route, dtype, hidden, cast=cast, has_weights=True) for cast in (Cast.NONE, Cast.FP8)),
         *(CombineFormat.of(route, dtype, hidden, has_weights=summed, use_logfmt=True) for summed in (False, True)),
     )
     return LaneLayout.bytes_for(num_ranks, max(message.slot_bytes(max_tokens) for message in messages))
@@ -451,4 +472,6 @@ def default_round_tokens(num_ranks: int) -> int:
 def high_throughput_bytes(token_bytes: int, num_ranks: int, round_tokens: int) -> int:
     """Bytes that move about `round_tokens` tokens per rank in a round. Any number of tokens fits, in more rounds."""
     route = RouteFormat.of(0, num_ranks, 256 * num_ranks, max(DEFAULT_TOPK, num_ranks), Rows.BY_RANK)
-    return LaneLayout.bytes_for(num_ranks, DispatchFormat.of(route, torch.uint8, token_bytes).slot_bytes(round_tokens))
+    return LaneLayout.bytes_for(
+        num_ranks, DispatchFormat.of(route, torch.uint8, token_bytes, has_weights=True).slot_bytes(round_tokens)
+    )

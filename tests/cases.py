@@ -205,11 +205,13 @@ class Expected:
         """The sum, if each rank r returns `run_expert(rows, r)`."""
         x, ids, _ = self.mine
         ones, ids = torch.ones(len(x)), self.case.served(ids, self.world.size)
-        terms = [(bias, ones, ones > 0) for bias in biases]
+        terms = []
         for rank in range(self.world.size):
             experts = torch.tensor(oracle.local_experts(rank, self.world.size, self.case.num_experts), dtype=ids.dtype)
             terms.append((run_expert(x, rank), ones, torch.isin(ids, experts).any(1)))
-        return oracle.ordered_sum(terms, x)
+        if self.world.host_of:
+            terms = oracle.sum_on_other_hosts(terms, self.world.host_of, self.world.rank)
+        return oracle.ordered_sum([(bias, ones, ones > 0) for bias in biases] + terms, x)
 
 
 def dispatch_with_layout(buffer, x, ids, weights, num_experts, **options):

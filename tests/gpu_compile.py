@@ -48,6 +48,8 @@ def variants(num_ranks=8, hidden=7168, num_topk=8, num_experts=256, dtype=torch.
         "from ranks": CombineFormat.of(by_rank, dtype, hidden, has_weights=True),
         "from packed": CombineFormat.of(packed, dtype, hidden, has_weights=True),
     }
+    if common["HP"]:
+        messages["by host"] = CombineFormat.of(by_rank, dtype, hidden, has_weights=True, by_host=True)
     found = {
         "arrive": (steps.arrive, (), spec.Spec(**common)),
         "await_arrivals": (steps.await_arrivals, (), spec.Spec(**common)),
@@ -60,7 +62,7 @@ def variants(num_ranks=8, hidden=7168, num_topk=8, num_experts=256, dtype=torch.
         kernels, arg_type = (steps.combine_send, steps.combine_receive), CombineArgs
         if isinstance(message, DispatchFormat):
             kernels, arg_type = (steps.dispatch_send, steps.dispatch_receive), DispatchArgs
-        for kernel in (*kernels, steps.dispatch_peek) if name == "by rank" else kernels:
+        for kernel in kernels + {"by rank": (steps.dispatch_peek,), "by host": (steps.combine_forward,)}.get(name, ()):
             found[f"{kernel.__name__}, {name}"] = kernel, (arg_type,), fields
     return found
 

@@ -90,6 +90,18 @@ def ordered_sum(terms, like):
     return total.to(like.dtype)
 
 
+def sum_on_other_hosts(terms, host_of, rank):
+    """Of a term for each rank, those of each other host become one, in the place of `rank`'s gateway there."""
+    places = {peer: term for peer, term in enumerate(terms) if host_of[peer] == host_of[rank]}
+    for host in set(host_of) - {host_of[rank]}:
+        members = [peer for peer, each in enumerate(host_of) if each == host]
+        outsiders = [peer for peer, each in enumerate(host_of) if each != host]
+        theirs = [terms[peer] for peer in members]
+        is_there = torch.stack([mask for _, _, mask in theirs]).any(0)
+        places[members[outsiders.index(rank) % len(members)]] = ordered_sum(theirs, terms[0][0]), terms[0][1], is_there
+    return [places[peer] for peer in sorted(places)]
+
+
 def combine(outputs, ids, weights, wire=lambda rows: rows):
     """A low-latency combine, where `outputs[k]` [T, H] is what each token's pick k made of it."""
     return ordered_sum([(wire(rows), weights[:, k], ids[:, k] >= 0) for k, rows in enumerate(outputs)], outputs[0])

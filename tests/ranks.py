@@ -10,13 +10,14 @@ import os
 import tempfile
 import time
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from deep_ep_py import Buffer, ElasticBuffer
+from deep_ep_py.links import presence
 
 _DEADLINE_SECS = 240
 _context = multiprocessing.get_context("forkserver")  # each rank starts with these modules already imported
@@ -35,6 +36,7 @@ class World:
     rank: int
     size: int
     backend: str
+    host_of: tuple | None = None  # where a combine sums on each host first
 
     @property
     def device(self):
@@ -48,6 +50,14 @@ class World:
     def put(self, *tensors):
         moved = tuple(tensor.to(self.device) for tensor in tensors)
         return moved[0] if len(moved) == 1 else moved
+
+    def split_into(self, host_of):
+        """Hides the shared memory of other hosts' ranks from later buffers, as a PID namespace would."""
+        share = presence.share_segments
+        presence.share_segments = lambda *args: [
+            each if host_of[rank] == host_of[self.rank] else None for rank, each in enumerate(share(*args))
+        ]
+        return replace(self, host_of=tuple(host_of))
 
     def buffer(self, num_rdma_bytes=4 << 20, num_nvl_bytes=1 << 20, group=None, **keywords):
         return Buffer(group or dist.group.WORLD, num_nvl_bytes, num_rdma_bytes, True, device=self.device, **keywords)

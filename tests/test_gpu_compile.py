@@ -62,9 +62,18 @@ def test_other_shapes_compile(shape):
             _check_signals(gpu_compile.compile_for(90, variant).asm["ptx"])
 
 
-@pytest.mark.parametrize("name", ["dispatch_send, fp8", "dispatch_peek, by rank", "combine_receive, by pick"])
-def test_the_variants_that_mask(name):
-    compiled = gpu_compile.compile_for(90, gpu_compile.variants(can_shrink=True)[name])
+@pytest.mark.parametrize(
+    ("name", "lane"),
+    [
+        (name, {"can_shrink": True})
+        for name in ("dispatch_send, fp8", "dispatch_peek, by rank", "combine_receive, by pick")
+    ]
+    + [(f"dispatch_{step}, fp8", {"largest_host": 4}) for step in ("send", "receive")]
+    + [(f"combine_{step}, by host", {"largest_host": 4}) for step in ("send", "forward", "receive")],
+    ids=str,
+)
+def test_the_variants_for_masks_and_gateways(name, lane):
+    compiled = gpu_compile.compile_for(90, gpu_compile.variants(**lane)[name])
     assert gpu_compile.resources(compiled)["STACK"] == 0
     _check_signals(compiled.asm["ptx"])
 

@@ -25,6 +25,7 @@ def _record_launches():
 
 @on_ranks(3, backends=["triton"])
 def test_triton_and_native_ranks_in_one_group(world):
+    world = world.split_into((0, 0, 1))
     buffer = world.buffer(num_nvl_bytes=96 << 10, options=Options(kernels="triton" if world.rank == 1 else "native"))
     for seed, cast in enumerate(CASTS * 2):
         case = dataclasses.replace(Case.random(seed + 20), spread=0.1)
@@ -115,6 +116,7 @@ def _treat_as_remote(far_ranks, rank):
             link,
             addresses=[0 if peer in far_ranks else address for peer, address in enumerate(buffers)],
             staging=[row.data_ptr() * (peer in far_ranks) for peer, row in enumerate(staging)],
+            host_of=[0, 0, 1],
             resources=(link, staging),
         )
 
@@ -144,7 +146,7 @@ def _treat_as_remote(far_ranks, rank):
 @on_ranks(3, backends=["triton"])
 def test_staging_for_ranks_that_are_not_mapped(world):
     far_ranks = [2] if world.rank < 2 else [0, 1]
-    puts = _treat_as_remote(far_ranks, world.rank)
+    puts, world = _treat_as_remote(far_ranks, world.rank), dataclasses.replace(world, host_of=(0, 0, 1))
     buffer = world.buffer(num_nvl_bytes=96 << 10)
     LowLatencyTrip(world, buffer, Case()).check_dispatch()
     assert sorted(puts) == sorted(2 * far_ranks), "one put for the message, and one with the signal"

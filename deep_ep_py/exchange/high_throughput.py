@@ -77,7 +77,9 @@ class DispatchMode(NamedTuple):
 
 
 class HighThroughput:
-    def __init__(self, rank: int, lane: Lane, kernels: Kernels, device: Device, round_bytes: int) -> None:
+    def __init__(
+        self, rank: int, lane: Lane, kernels: Kernels, device: Device, round_bytes: int, by_host: bool
+    ) -> None:
         """`round_bytes` is the most that a round should put in a slot."""
         self._rank, self._num_ranks = rank, lane.layout.num_ranks
         self._lane, self._device, self._is_synchronous = lane, device, kernels.is_synchronous
@@ -85,7 +87,7 @@ class HighThroughput:
         self._new = functools.partial(_zeros, device) if lane.layout.can_shrink else device.empty
         cached = functools.lru_cache(maxsize=64)
         self._dispatch_step = cached(functools.partial(_dispatch_step, kernels, lane.layout, round_bytes))
-        self._combine_step = cached(functools.partial(_combine_step, kernels, lane.layout, round_bytes))
+        self._combine_step = cached(functools.partial(_combine_step, kernels, lane.layout, round_bytes, by_host))
         self._route_format = cached(functools.partial(RouteFormat.of, rank, self._num_ranks))
 
     def dispatch(
@@ -317,12 +319,13 @@ def _combine_step(
     kernels: Kernels,
     lane: layout.LaneLayout,
     round_bytes: int,
+    by_host: bool,
     route: RouteFormat,
     dtype: torch.dtype,
     hidden: int,
     has_weights: bool,
 ) -> tuple[Step[CombineArgs], int]:
-    message = CombineFormat.of(route, dtype, hidden, has_weights=has_weights)
+    message = CombineFormat.of(route, dtype, hidden, has_weights=has_weights, by_host=by_host)
     return kernels.combine_step(lane, message), _round_tokens(lane, message, round_bytes)
 
 

@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 from deep_ep_py.devices.interface import Device
 from deep_ep_py.exchange.watch import Watch
-from deep_ep_py.kernels.interface import PEEK, RECEIVE, SEND, Args, Report, Step
+from deep_ep_py.kernels.interface import FORWARD, PEEK, RECEIVE, SEND, Args, Report, Step
 from deep_ep_py.layout import LaneLayout
 
 
@@ -34,7 +34,7 @@ class Lane:
         self._start(step, SEND | RECEIVE, 0, args)
 
     def send(self, step: Step[Args], args: Args, round_index: int, memory: Any) -> Receipt:
-        ticket = self._start(step, SEND, round_index, args)
+        ticket = self._start(step, SEND | FORWARD, round_index, args)
         receipt = self._pending[ticket & 1] = Receipt(step, args, round_index, ticket, memory)
         return receipt
 

@@ -14,8 +14,11 @@ from deep_ep_py.layout import RouteFormat, Rows
 
 
 class RoutingCounter:
-    def __init__(self, rank: int, num_ranks: int, kernels: Kernels, device: Device, watch: Watch) -> None:
-        self._num_ranks, self._device, self._watch = num_ranks, device, watch
+    def __init__(self, rank: int, host_of: list[int], kernels: Kernels, device: Device, watch: Watch) -> None:
+        self._num_ranks = num_ranks = len(host_of)
+        self._device, self._watch, self._is_on_host = device, watch, None
+        if max(host_of):
+            self._is_on_host = torch.nn.functional.one_hot(torch.tensor(host_of, device=device.device)).float()
 
         @functools.lru_cache(maxsize=64)
         def step(num_experts: int, num_topk: int) -> Callable[[CountArgs], int]:
@@ -24,7 +27,9 @@ class RoutingCounter:
         self._step = step
 
     def count(self, topk_idx: Tensor, num_experts: int) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
-        """Returns tokens per rank (int32 [R]), per expert (int32 [E]), and each token's ranks (bool [T, R])."""
+        """Returns tokens per rank (int32 [R]), per host if there are several, per expert (int32 [E]), and each token's
+        ranks (bool [T, R]).
+        """
         device = self._device
         num_topk, num_experts = check_ids(topk_idx, "num_tokens", num_experts, device.device)
         topk_idx, num_tokens = topk_idx.contiguous(), topk_idx.shape[0]
@@ -37,4 +42,7 @@ class RoutingCounter:
         args = CountArgs(num_tokens, address_of("topk_idx", topk_idx), topk_idx.itemsize, *addresses)
         if self._step(num_experts, num_topk)(args):
             self._watch.raise_reported()
-        return outputs[0], None, outputs[1], outputs[2]
+        per_rank, per_expert, in_rank = outputs
+        if self._is_on_host is None:
+            return per_rank, None, per_expert, in_rank
+        return per_rank, (in_rank.float() @ self._is_on_host > 0).sum(0, dtype=torch.int32), per_expert, in_rank

@@ -28,6 +28,7 @@ from deep_ep_py.links.bootstrap import Bootstrap
 from deep_ep_py.links.interface import Link
 from deep_ep_py.links.presence import Presence
 from deep_ep_py.options import Options
+from deep_ep_py.topology import Topology
 
 _FAULT, _REFUSAL = int(Report.FAULT), int(Report.REFUSAL)
 _postponed: list[tuple] = []  # buffers that ended during a graph capture
@@ -66,11 +67,13 @@ class Session:
         )
         self.layout = layout = BufferLayout(self.num_ranks, low_latency_bytes, high_throughput_bytes, can_shrink)
         presence = Presence(bootstrap, is_alone=options.link == "torch")
-        self.local_ranks = list(presence.pids)
         link = links.connect(bootstrap, presence, place, layout, options.link)
         self.device = open_device(place, presence.num_cores, options.kernels)
         report = self.device.host_words(Report.COLUMNS + len(Column) * self.num_ranks)
-        site = Site(self.rank, layout, link, presence.sleeper_addresses(), report, presence.num_cores > 0)
+        self.topology = Topology.of(self.rank, link.host_of, can_shrink)
+        site = Site(
+            self.rank, layout, link, self.topology, presence.sleeper_addresses(), report, presence.num_cores > 0
+        )
         try:
             self._kernels = bootstrap.together(lambda: open_kernels(site, place, options))
         except BaseException:
@@ -81,7 +84,7 @@ class Session:
         self._watch = Watch(presence, site, options.timeout_secs, not self._kernels.is_synchronous)
         self.waited_ns = self._watch.columns[Column.WAITED_NS]
         """For each rank, how long this one has waited for it in all. GPU kernels add to it as they run."""
-        self.routing = RoutingCounter(self.rank, self.num_ranks, self._kernels, self.device, self._watch)
+        self.routing = RoutingCounter(self.rank, link.host_of, self._kernels, self.device, self._watch)
         self._links = [link]  # emptied at the end, when nothing here may hold the buffer any longer
         self._open_lanes()
         self._lock = threading.RLock()
@@ -89,6 +92,10 @@ class Session:
         self._leave = weakref.finalize(self, _leave, os.getpid(), self._watch, self.device, self._links)
         # Peers see the process end, but a relay may still hold messages for them.
         self._leave.atexit = link.relay is not None
+
+    @property
+    def local_ranks(self) -> list[int]:
+        return self.topology.neighbours
 
     def _open_lanes(self) -> None:
         """Handles belong to their lanes, so new lanes refuse the old ones."""
@@ -98,7 +105,9 @@ class Session:
         lane = self._lanes[bool(self.layout.high_throughput.num_bytes)]
         # A round over a relay costs trips across the network, which outweigh what the cache would save.
         round_bytes = self.device.round_bytes if self.link.relay is None else lane.layout.slot_bytes
-        self.high_throughput = HighThroughput(self.rank, lane, self._kernels, self.device, round_bytes)
+        self.high_throughput = HighThroughput(
+            self.rank, lane, self._kernels, self.device, round_bytes, self.topology.has_gateways
+        )
 
     def run(
         self,
@@ -146,8 +155,9 @@ class Session:
 
     def stats(self) -> dict[str, Any]:
         link = self.link
-        sent = {} if link.relay is None else link.relay.bytes_sent()
-        return {"links": list(link.names), "network_bytes": [sent.get(rank, 0) for rank in range(len(link.names))]}
+        sent = link.memory[self.layout.bytes_sent_offset :].view(torch.int64)[: self.num_ranks].tolist()
+        sent[self.rank] = 0
+        return {"hosts": list(link.host_of), "links": list(link.names), "reasons": list(link.reasons), "bytes": sent}
 
     def synchronize(self) -> None:
         self.run("synchronize", self._lanes[0].await_device)

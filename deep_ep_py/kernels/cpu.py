@@ -21,6 +21,7 @@ class CpuKernels:
             site.rank,
             site.link.addresses,
             site.sleepers,
+            list(zip(site.topology.via, site.topology.holder, site.topology.is_gathered, strict=True)),
             site.report.data_ptr(),
             site.layout.control_offset,
             site.layout.can_shrink,

@@ -11,11 +11,13 @@ import torch
 
 from deep_ep_py.layout import BufferLayout, CombineFormat, DispatchFormat, LaneLayout, RouteFormat
 from deep_ep_py.links.interface import Link
+from deep_ep_py.topology import Topology
 
 # The phases of a round. A step may be asked for several, and does them in this order.
 SEND = 1  # wait for credit, write to every peer, release the lines
-PEEK = 2  # wait for the lines and fill the route's counts; the messages stay where they are
-RECEIVE = 4  # wait for the lines, read the messages, give credit
+FORWARD = 2  # in a combine by host: wait for this host's rows, sum them as a gateway, release the other hosts' lines
+PEEK = 4  # wait for the lines and fill the route's counts; the messages stay where they are
+RECEIVE = 8  # wait for the lines, read the messages, give credit
 
 
 class CountArgs(NamedTuple):
@@ -136,6 +138,7 @@ class Site(NamedTuple):
     rank: int
     layout: BufferLayout
     link: Link
+    topology: Topology
     sleepers: list[int]  # each rank's futex word
     report: torch.Tensor
     has_own_core: bool

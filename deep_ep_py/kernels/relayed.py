@@ -2,7 +2,18 @@
 
 from collections.abc import Callable
 
-from deep_ep_py.kernels.interface import RECEIVE, SEND, Args, CombineArgs, CountArgs, DispatchArgs, Kernels, Step
+from deep_ep_py.kernels.interface import (
+    FORWARD,
+    PEEK,
+    RECEIVE,
+    SEND,
+    Args,
+    CombineArgs,
+    CountArgs,
+    DispatchArgs,
+    Kernels,
+    Step,
+)
 from deep_ep_py.layout import CombineFormat, DispatchFormat, LaneLayout, RouteFormat
 from deep_ep_py.links.interface import Relay
 
@@ -31,12 +42,13 @@ class RelayedKernels:
         flush = self._relay.flush
 
         def run(phases: int, ticket: int, round_index: int, args: Args) -> int:
-            for phase in (phases & SEND, phases & ~SEND):
-                if phase:
-                    if step(phase, ticket, round_index, args):
-                        return phases
+            for group in (phases & (SEND | FORWARD), phases & (PEEK | RECEIVE)):
+                if group:
+                    left = step(group, ticket, round_index, args)
                     flush()
-                    phases &= ~phase
-            return 0
+                    phases = phases & ~group | left
+                    if left:
+                        break
+            return phases
 
         return run

@@ -13,7 +13,7 @@ def connect(bootstrap: Bootstrap, presence: Presence, device: torch.device, layo
     """Makes this rank's buffer, and reaches the others' by the link that `choice` allows. Every rank calls it."""
     if choice != "auto" and (choice == "nvshmem") != (device.type == "cuda"):
         raise ValueError(f"link is {choice!r}, which does not carry tensors on {device}. Leave it at 'auto'.")
-    is_one_host = all(bootstrap.gather(len(presence.pids) == bootstrap.num_ranks))
+    is_one_host = not any(presence.host_of)
     if device.type == "cpu":
         return cpu.connect(bootstrap, presence, layout, is_one_host)
     if choice == "nvshmem" or not is_one_host:

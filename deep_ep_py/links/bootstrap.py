@@ -50,6 +50,12 @@ class Bootstrap:
                         rank,
                     )
 
+    def hosts(self, reached: list[int]) -> list[int]:
+        """Numbers each rank's host from 0. Ranks share one if they have `reached` the memory of the same ranks."""
+        keys = self.gather(hex(sum(1 << rank for rank in reached)))
+        numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+        return [numbers[key] for key in keys]
+
     def together(self, action: Callable[[], Result]) -> Result:
         """Runs `action`, and returns once all ranks have. If it fails on any rank, every rank raises."""
         try:

@@ -19,6 +19,8 @@ def connect(bootstrap: Bootstrap, presence: Presence, layout: BufferLayout, is_o
         memory=buffers[bootstrap.rank],
         addresses=[buffers[rank].data_ptr() for rank in range(bootstrap.num_ranks)],
         names=["torch" if rank in far else "shared memory" for rank in range(bootstrap.num_ranks)],
+        reasons=[""] * bootstrap.num_ranks,
+        host_of=presence.host_of,
         relay=relay,
         resources=buffers,
         close=(lambda: None) if relay is None else relay.close,

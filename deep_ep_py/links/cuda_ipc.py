@@ -83,7 +83,15 @@ def connect(bootstrap: Bootstrap, presence: Presence, device: torch.device, num_
             presence.leave()
             free()
             raise
-    return Link(memory=memory, addresses=addresses, names=["CUDA IPC"] * len(addresses), close=close, free=free)
+    return Link(
+        memory=memory,
+        addresses=addresses,
+        names=["CUDA IPC"] * len(addresses),
+        reasons=[""] * len(addresses),
+        host_of=presence.host_of,
+        close=close,
+        free=free,
+    )
 
 
 def _open(handle_bytes: bytes, num_bytes: int) -> int:

@@ -28,9 +28,6 @@ class Relay(Protocol):
     def clean(self) -> None:
         """Returns the mirrors' lanes to the clean state."""
 
-    def bytes_sent(self) -> dict[int, int]:
-        """By rank."""
-
 
 @dataclass(frozen=True, kw_only=True)
 class Link:
@@ -42,6 +39,10 @@ class Link:
     """Where each rank's buffer is in this process, or its mirror for the relay; 0 if kernels stage for it."""
     names: list[str]
     """What carries the data to each rank."""
+    reasons: list[str]
+    """For each rank, why a faster link does not, or nothing."""
+    host_of: list[int]
+    """Ranks with the same number map each other's buffers."""
     relay: Relay | None = None
     staging: list[int] | None = None
     """For each rank that is not mapped, local memory in which kernels build its messages. None if all are mapped."""

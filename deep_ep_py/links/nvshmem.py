@@ -109,6 +109,8 @@ def connect(bootstrap: Bootstrap, device: torch.device, layout: BufferLayout) ->
         memory=memory,
         addresses=addresses,
         names=["NVSHMEM, mapped" if address else "NVSHMEM" for address in addresses],
+        reasons=[""] * len(addresses),
+        host_of=bootstrap.hosts([rank for rank, address in enumerate(addresses) if address]),
         staging=staging if remote else None,
         library=device_library(10 * major + minor) if remote else None,
         free=lambda: setattr(allocation, "is_closed", True),

@@ -46,8 +46,8 @@ class Presence:
         self.on_change: Callable[[bool], None] = lambda is_urgent: None
         segments = share_segments(bootstrap, STATUS_BYTES)
         neighbours = [rank for rank, segment in enumerate(segments) if segment is not None]
-        if is_alone:
-            segments = [segment if rank == self.rank else None for rank, segment in enumerate(segments)]
+        self.host_of = hosts = bootstrap.hosts([self.rank] if is_alone else neighbours)
+        segments = [segment if hosts[rank] == hosts[self.rank] else None for rank, segment in enumerate(segments)]
         self.pids = {rank: segment.pid for rank, segment in enumerate(segments) if segment is not None}
         self._pages = [
             np.zeros(STATUS_BYTES, np.uint8) if segment is None else segment.memory.numpy() for segment in segments

@@ -63,9 +63,6 @@ class TorchRelay:
         for wire in self.wires.values():
             wire.clean()
 
-    def bytes_sent(self) -> dict[int, int]:
-        return {peer: wire.bytes_sent for peer, wire in self.wires.items()}
-
     def close(self) -> None:
         """Peers may still need this rank's last messages, so it waits for those to arrive, unless it has failed."""
         has_failed = self._status.view("int64")[Status.ERROR_KIND]

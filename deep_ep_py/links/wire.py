@@ -37,8 +37,8 @@ class Wire:
         self._own_bytes, self._mirror_bytes = (buffer.numpy() for buffer in buffers)
         self._mirror_words = self._mirror_bytes.data.cast("q")
         self._signals_out, self._signals_in = (layout.signal_offsets(rank) for rank in ranks)
-        self._presence, self._sleeper = presence, presence.sleeper_addresses()[self._rank]
-        self.bytes_sent = 0
+        # Where this rank is the peer's gateway, its neighbours wait for the same messages.
+        self._presence, self._sleepers = presence, [presence.sleeper_addresses()[rank] for rank in presence.pids]
 
         self._lock = threading.RLock()  # the garbage collector may close the buffer on a thread that holds it
         self._is_open = True
@@ -106,7 +106,6 @@ class Wire:
             with contextlib.suppress(RuntimeError):  # the receiving thread reports a broken connection
                 for part in (frame,) if is_inline else (frame, body):
                     works.append(self._group.send([torch.from_numpy(part)], self._peer, 0))
-                    self.bytes_sent += len(part)
 
     def _receive_all(self) -> None:
         frame = torch.zeros(FRAME_BYTES, dtype=torch.uint8, device="cpu")
@@ -132,7 +131,7 @@ class Wire:
         elif head[Frame.KIND] == _STATUS:
             self._presence.note_status(self._peer, body[:STATUS_BYTES])
         self._num_received += 1
-        _native.release(self._memory.data_ptr(), stores, self._sleeper)
+        _native.release(self._memory.data_ptr(), stores, self._sleepers)
         with self._lock:
             while self._unconfirmed and self._num_confirmed < head[Frame.NUM_RECEIVED]:
                 self._unconfirmed.popleft()

@@ -6,10 +6,10 @@ import triton.language as tl
 from deep_ep_py.kernels.interface import CombineArgs
 from deep_ep_py.kernels.triton import numerics, reports, routing, signals
 from deep_ep_py.kernels.triton.combine_send import ONE, saved_choices
+from deep_ep_py.kernels.triton.peers import is_masked, via
 from deep_ep_py.kernels.triton.primitives import any_of, element, flag, pointer, share_of
 from deep_ep_py.kernels.triton.rows import add_rows
 from deep_ep_py.kernels.triton.spec import Launch
-from deep_ep_py.kernels.triton.waits import is_masked
 
 
 @triton.jit
@@ -20,10 +20,10 @@ def combine_receive(s: Launch, a: CombineArgs, F: tl.constexpr) -> None:
     program, columns = tl.program_id(0), tl.cast(s.num_column_shares, tl.int32)
     token, stop = share_of(end - begin, program // columns, tl.num_programs(0) // columns)
     token, stop = begin + token, begin + stop
-    next_records, next_rows, counts = routing.scan_round(a.sent, (begin, token, end), True, F)
+    next_records, next_rows, counts = routing.scan_round(s, a.sent, (begin, token, end), True, F.by_host, F)
     sequence, is_ready = tl.zeros((), tl.int64), is_needed
     if is_needed:
-        sequence, is_ready = signals.await_messages(s, a.wait_stats, F)
+        sequence, is_ready = signals.await_messages(s, F.MESSAGES, a.wait_stats, F)
     if not F.by_pick:
         ranks = tl.arange(0, F.RP)
         is_bad = is_ready & (counts != signals.count_from(s, ranks, sequence, F)) & ~is_masked(s, ranks, F)
@@ -34,7 +34,7 @@ def combine_receive(s: Launch, a: CombineArgs, F: tl.constexpr) -> None:
     while token < stop:
         ids = tl.load(routing.saved_picks(a.sent, token, F) + picks, mask=picks < F.K, other=-1)
         owners = routing.owner_of(routing.valid_ids(ids, F), F)
-        owners = tl.where(is_masked(s, owners, F), -1, owners)
+        owners = tl.where(is_masked(s, owners, F), -1, via(s, owners, F) if F.by_host else owners)
         earlier = routing.earlier_equal(owners)
         if F.by_pick:
             rows = slot + (routing.look_up(next_rows, owners) + earlier).to(tl.int64) * F.record_bytes
@@ -67,20 +67,25 @@ def _in_rank_order(rows: tl.tensor, owners: tl.tensor, earlier: tl.tensor) -> tl
 
 
 @triton.jit
+def sum_weights(out: tl.tensor, records: tl.tensor, count: tl.constexpr, mask: tl.tensor, F: tl.constexpr) -> None:
+    """Adds the weights that travel with the first `count` of `records`."""
+    picks, sums = tl.arange(0, F.KP), tl.zeros([F.KP], tl.float32)
+    is_mine = (picks < F.K) & flag(mask)
+    for index in range(count):
+        record = element(records, index)
+        weights = pointer(record + F.extras_offset, tl.float32) + picks
+        sums += tl.load(weights, mask=is_mine & flag(record != 0), other=0.0)
+    tl.store(pointer(out, tl.float32) + picks, sums, mask=is_mine)
+
+
+@triton.jit
 def _sum_token(
     a: CombineArgs, token: tl.tensor, rows: tl.tensor, weights: tl.tensor, share: tl.tuple, F: tl.constexpr
 ) -> None:
     tile, step = share
     offset = token * F.token_bytes
     if F.has_weights and not F.padded:
-        picks, sums = tl.arange(0, F.KP), tl.zeros([F.KP], tl.float32)
-        is_mine = (picks < F.K) & flag(tile == 0)
-        for index in range(F.num_terms):
-            row = element(rows, index)
-            sums += tl.load(
-                pointer(row + F.extras_offset, tl.float32) + picks, mask=is_mine & flag(row != 0), other=0.0
-            )
-        tl.store(pointer(a.out_weights, tl.float32) + token * F.K + picks, sums, mask=is_mine)
+        sum_weights(a.out_weights + token * (4 * F.K), rows, F.num_terms, tile == 0, F)
     while tile < F.num_tiles:
         total = tl.zeros([F.tile_groups, F.GROUP], tl.float32)
         if not F.padded:

@@ -5,10 +5,10 @@ import triton.language as tl
 
 from deep_ep_py.kernels.interface import CombineArgs
 from deep_ep_py.kernels.triton import numerics, reports, routing, signals
+from deep_ep_py.kernels.triton.peers import is_in, is_masked
 from deep_ep_py.kernels.triton.primitives import any_of, element, pointer, share_of
 from deep_ep_py.kernels.triton.rows import add_rows, copy_row
 from deep_ep_py.kernels.triton.spec import Launch
-from deep_ep_py.kernels.triton.waits import is_masked
 
 ONE = tl.constexpr(0x3F800000)  # the bits of a weight of 1
 
@@ -28,7 +28,7 @@ def combine_send(s: Launch, a: CombineArgs, F: tl.constexpr) -> None:
                 while token < a.num_tokens:
                     _match_picks(s, a, sequence, token, F)
                     token += tl.num_programs(0)
-        signals.post(s, sequence, F)
+        signals.post(s, F.DIRECT if F.by_host else F.EVERYONE, sequence, F)
 
 
 @triton.jit
@@ -110,16 +110,60 @@ def _return_share(s: Launch, a: CombineArgs, sequence: tl.tensor, share: tl.tupl
     if not is_well:
         reports.fail(s, F.CORRUPT, peer, 0, F)
     else:
-        if share_index == num_shares - 1:
-            one = tl.zeros([1], tl.int64)
-            terms = one + end - begin, tl.load(pointer(a.sent, tl.int64)), a.round_tokens
-            signals.describe(s, one + peer, sequence, terms, (offset, (last - first) * F.record_bytes), F)
-        message = signals.outbox(s, peer, sequence, offset, F)
+        message, is_direct = signals.outbox(s, peer, sequence, offset, F), share_index >= 0
+        if F.by_host:
+            is_direct = is_in(s, F.DIRECT, peer, F)
+            waiting_index, waiting_records = waiting_rows(s, a, s.base, peer, sequence, F)
+            message = tl.where(is_direct, message, waiting_records)
+            if ~is_direct & (share_index == num_shares - 1):
+                _write_index(s, a, waiting_index, begin, end, F)
+        if is_direct & (share_index == num_shares - 1):
+            describe(s, a, peer, sequence, end - begin, (offset, last - first), F)
         index, stop = share_of(end - begin, share_index, num_shares)
         while index < stop:
             if not _return_entry(a, begin + index, (message, first, last), F):
                 reports.fail(s, F.CORRUPT, peer, 0, F)
             index += 1
+
+
+@triton.jit
+def describe(
+    s: Launch, a: CombineArgs, peer: tl.tensor, sequence: tl.tensor, count: tl.tensor, extent: tl.tuple, F: tl.constexpr
+) -> None:
+    """`extent` is the message's offset in the slot, and its records."""
+    one = tl.zeros([1], tl.int64)
+    terms = one + count, tl.load(pointer(a.sent, tl.int64)), a.round_tokens
+    signals.describe(s, one + peer, sequence, terms, (extent[0], (one + extent[1]) * F.record_bytes), F)
+
+
+@triton.jit
+def waiting_rows(
+    s: Launch, a: CombineArgs, base: tl.tensor, peer: tl.tensor, sequence: tl.tensor, F: tl.constexpr
+) -> tuple:
+    """The index and the records that wait, in the buffer at `base`, for the gateway of `peer`."""
+    index = base + signals.slot_offset(s, sequence, F) + s.part_bytes * peer + a.round_tokens * F.record_bytes
+    return pointer(index, tl.int32), index + ((4 * a.round_tokens + F.ROW_ALIGNMENT - 1) & -F.ROW_ALIGNMENT)
+
+
+@triton.jit
+def _write_index(
+    s: Launch, a: CombineArgs, index: tl.tensor, begin: tl.tensor, end: tl.tensor, F: tl.constexpr
+) -> None:
+    places = tl.arange(0, F.WIDE).to(tl.int64)
+    start = tl.zeros((), tl.int64)
+    while start < a.round_tokens:
+        tl.store(index + start + places, -1, mask=start + places < a.round_tokens)
+        start += F.WIDE
+    tl.debug_barrier()  # another thread may have cleared the word that this one fills
+    start = begin
+    while start < end:
+        is_entry = start + places < end
+        tokens = (
+            tl.load(_entry(a, start + places, F) + F.TOKEN, mask=is_entry, other=0) - s.round_index * a.round_tokens
+        )
+        is_entry &= (tokens >= 0) & (tokens < a.round_tokens)
+        tl.store(index + tokens, (start - begin + places).to(tl.int32), mask=is_entry)
+        start += F.WIDE
 
 
 @triton.jit

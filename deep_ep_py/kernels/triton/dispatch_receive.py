@@ -5,21 +5,22 @@ import triton.language as tl
 
 from deep_ep_py.kernels.interface import DispatchArgs
 from deep_ep_py.kernels.triton import reports, routing, signals
+from deep_ep_py.kernels.triton.dispatch_send import body_of, head_of, header_offset
 from deep_ep_py.kernels.triton.numerics import as_float
+from deep_ep_py.kernels.triton.peers import holders_buffer, is_masked
 from deep_ep_py.kernels.triton.primitives import any_of, element, flag, pointer, share_of
 from deep_ep_py.kernels.triton.rows import copy_row
 from deep_ep_py.kernels.triton.spec import Launch
-from deep_ep_py.kernels.triton.waits import is_masked
 
 
 @triton.jit
 def dispatch_peek(s: Launch, a: DispatchArgs, F: tl.constexpr) -> None:
     """One program, which fills the route's counts."""
-    sequence, is_ready = signals.await_messages(s, a.wait_stats, F)
+    sequence, is_ready = signals.await_messages(s, F.MESSAGES, a.wait_stats, F)
     if is_ready:
-        slot = s.base + signals.slot_offset(s, sequence, F)
-        _keep_headers(s, a, slot, F)
-        _read_headers(s, a, slot, False, F)
+        first_header = s.base + signals.slot_offset(s, sequence, F) + header_offset(a, F)
+        _keep_headers(s, a, first_header, F)
+        _read_headers(s, a, first_header, False, F)
     if reports.has_failed(s, F):
         _clear_counts(s, a, F)
 
@@ -28,12 +29,15 @@ def dispatch_peek(s: Launch, a: DispatchArgs, F: tl.constexpr) -> None:
 def dispatch_receive(s: Launch, a: DispatchArgs, F: tl.constexpr) -> None:
     """Each source's records are divided among as many programs as there are for each rank."""
     if routing.is_round_needed(s, a, F):
-        sequence, is_ready = signals.await_messages(s, a.wait_stats, F)
-        slot = s.base + signals.slot_offset(s, sequence, F)
+        sequence, is_ready = signals.await_messages(s, F.MESSAGES, a.wait_stats, F)
+        first_header = s.base + signals.slot_offset(s, sequence, F) + header_offset(a, F)
         is_ready &= a.only_counts == 0
+        if F.HP > 0:  # noqa: SIM102
+            if is_ready:
+                is_ready = signals.await_holders(s, sequence, a.wait_stats, F)
         if is_ready:
             if s.round_index == 0:
-                cursors, is_ready = _read_headers(s, a, slot, True, F)
+                cursors, is_ready = _read_headers(s, a, first_header, True, F)
             else:
                 cursors = tl.load(_cursors_in_route(a, s.round_index, F), mask=_is_cursor(F), other=0)
             num_shares, item = tl.maximum(tl.num_programs(0) // F.R, 1), tl.program_id(0)
@@ -60,12 +64,12 @@ def _cursors_in_route(a: DispatchArgs, round_index: tl.tensor, F: tl.constexpr) 
 
 
 @triton.jit
-def _read_headers(s: Launch, a: DispatchArgs, slot: tl.tensor, UNPACKS: tl.constexpr, F: tl.constexpr) -> tuple:
+def _read_headers(s: Launch, a: DispatchArgs, first_header: tl.tensor, UNPACKS: tl.constexpr, F: tl.constexpr) -> tuple:
     """Returns each source's first row for each expert, followed by its first entry; and whether all is well."""
     ranks, experts = tl.arange(0, F.RP), tl.arange(0, F.LP)
     is_rank, is_expert = ranks < F.R, experts < routing.num_experts_of(s.rank, F)
     if F.padded:
-        headers = pointer(slot + ranks.to(tl.int64) * s.part_bytes, tl.int32)
+        headers = pointer(first_header + ranks.to(tl.int64) * s.part_bytes, tl.int32)
         is_read = is_rank & ~is_masked(s, ranks, F)
     else:
         headers, is_read = _kept_header(a.sent, ranks, F), is_rank
@@ -120,13 +124,15 @@ def _kept_header(sent: tl.tensor, source: tl.tensor, F: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def _keep_headers(s: Launch, a: DispatchArgs, slot: tl.tensor, F: tl.constexpr) -> None:
+def _keep_headers(s: Launch, a: DispatchArgs, first_header: tl.tensor, F: tl.constexpr) -> None:
     """They fix every row's place. A rank that is masked later keeps its rows, also when the routing is repeated."""
     index = tl.arange(0, F.header_block)
     is_word, sums = index < F.R + F.cursor_words, tl.zeros(index.shape, tl.int32)
     for source in range(F.R):
         is_lost = flag(is_masked(s, source + tl.zeros((), tl.int32), F))
-        words = tl.load(pointer(slot + s.part_bytes * source, tl.int32) + index, mask=is_word & ~is_lost, other=0)
+        words = tl.load(
+            pointer(first_header + s.part_bytes * source, tl.int32) + index, mask=is_word & ~is_lost, other=0
+        )
         if F.can_shrink:
             words += tl.load(
                 _kept_header(a.origin, source, F) + index, mask=is_word & is_lost & flag(a.origin != 0), other=0
@@ -172,12 +178,15 @@ def _unpack_share(
     if (count < 0) | (count > a.round_tokens) | (count > a.num_entries - first_entry):
         reports.fail(s, F.CORRUPT, source, 0, F)
     else:
-        records = s.base + signals.slot_offset(s, sequence, F) + s.part_bytes * source + F.header_bytes
+        offset = signals.slot_offset(s, sequence, F) + s.part_bytes * source + header_offset(a, F)
+        headers = s.base + offset, holders_buffer(s, source, F) + offset
         index, stop = share_of(count, share_index, num_shares)
         if not F.by_rank:
-            cursor += _count_records(s, records, index, F)
+            cursor += _count_records(s, headers[0], index, F)
         while index < stop:
-            cursor += _unpack_record(s, a, source, records + index * F.record_bytes, first_entry + index, cursor, F)
+            cursor += _unpack_record(
+                s, a, source, (head_of(headers[0], index, F), headers[1]), first_entry + index, cursor, F
+            )
             index += 1
         if not F.padded:
             cursor = tl.where(is_entry, first_entry + count.to(tl.int32), cursor)
@@ -186,12 +195,12 @@ def _unpack_share(
 
 
 @triton.jit
-def _count_records(s: Launch, records: tl.tensor, count: tl.tensor, F: tl.constexpr) -> tl.tensor:
+def _count_records(s: Launch, header: tl.tensor, count: tl.tensor, F: tl.constexpr) -> tl.tensor:
     """The rows that a source's first `count` records give each expert."""
     totals, start, picks = tl.zeros([F.LP], tl.int32), tl.zeros((), tl.int64), tl.arange(0, F.KP)[None, :]
     while start < count:
         index = start + tl.arange(0, F.scan_tokens)[:, None]
-        heads = pointer(records + index * F.record_bytes, tl.int32)
+        heads = head_of(header, index, F)
         ids = tl.load(heads + F.PICKS + picks, mask=(index < count) & (picks < F.K), other=-1)
         totals += routing.count_experts(ids, routing.num_experts_of(s.rank, F), F)
         start += F.scan_tokens
@@ -203,21 +212,27 @@ def _unpack_record(
     s: Launch,
     a: DispatchArgs,
     source: tl.tensor,
-    record: tl.tensor,
+    record: tl.tuple,
     index: tl.tensor,
     cursor: tl.tensor,
     F: tl.constexpr,
 ) -> tl.tensor:
-    """Writes entry `index` and its rows. Returns the rows that each expert got."""
+    """Writes entry `index` and its rows. Returns the rows that each expert got.
+
+    `record` is the head, and the header of the message that holds its body.
+    """
     picks = tl.arange(0, F.KP)
     is_pick = picks < F.K
-    head, entry = pointer(record, tl.int32), pointer(a.received, tl.int32) + index * F.entry_words
+    head, entry = record[0], pointer(a.received, tl.int32) + index * F.entry_words
     token, ids = tl.load(head + F.TOKEN), tl.load(head + F.PICKS + picks, mask=is_pick, other=-1)
     tl.store(entry + F.TOKEN, token)
     tl.store(entry + F.RETURN_ROW, tl.load(head + F.RETURN_ROW))
     rows = tl.zeros([F.KP], tl.int64) + (index if F.by_rank else routing.look_up(cursor, ids))
     is_here = (ids >= 0) & (ids < routing.num_experts_of(s.rank, F)) & (rows >= 0) & (rows < a.num_rows)
-    if any_of(~is_here & (ids != -1)):
+    place = tl.load(head + F.body_at)
+    has_body = (place >= 0) & (place < a.round_tokens)
+    body = body_of(record[1], tl.where(has_body, place, 0), F)
+    if any_of(~is_here & (ids != -1)) | ~has_body:
         reports.fail(s, F.CORRUPT, source, 0, F)
     ids = tl.where(is_here, ids, -1)
     is_first = is_here & (routing.earlier_equal(ids) == 0)
@@ -238,11 +253,11 @@ def _unpack_record(
             tl.store(pointer(a.recv_topk_weights, tl.float32) + rows, sums, mask=is_first)
     if F.by_rank:
         tl.store(pointer(a.recv_topk_idx, tl.int64) + index * F.K + picks, ids.to(tl.int64), mask=is_pick)
-        _write_rows(a, index + tl.zeros([1], tl.int64), record + F.payload_offset, record + F.scales_offset, F)
+        _write_rows(a, index + tl.zeros([1], tl.int64), body + F.payload_offset, body, F)
     else:
         if F.padded:
             tl.store(pointer(a.src_info, tl.int32) + rows, token, mask=is_first)
-        _write_rows(a, tl.where(is_first, rows, -1), record + F.payload_offset, record + F.scales_offset, F)
+        _write_rows(a, tl.where(is_first, rows, -1), body + F.payload_offset, body, F)
     return routing.tally(tl.where(is_first, ids, -1), F.LP)
 
 

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from deep_ep_py.kernels.interface import DispatchArgs
 from deep_ep_py.kernels.triton import numerics, reports, routing, signals
+from deep_ep_py.kernels.triton.peers import via
 from deep_ep_py.kernels.triton.primitives import any_of, element, pointer, share_of
 from deep_ep_py.kernels.triton.rows import copy_row, scatter
 from deep_ep_py.kernels.triton.spec import Launch
@@ -19,28 +20,48 @@ def dispatch_send(s: Launch, a: DispatchArgs, F: tl.constexpr) -> None:
         end = tl.where(a.only_counts != 0, begin, end)
         token, stop = share_of(end - begin, program, num_programs)
         token, stop = begin + token, begin + stop
-        next_records, next_rows, counts = routing.scan_round(a.topk_idx, (begin, token, end), False, F)
+        next_heads, next_rows, counts = routing.scan_round(s, a.topk_idx, (begin, token, end), False, False, F)
+        next_bodies, num_bodies = next_heads, counts
+        if F.HP > 0:
+            next_bodies, _, num_bodies = routing.scan_round(s, a.topk_idx, (begin, token, end), False, True, F)
         sequence, has_credit = signals.await_credit(s, F)
         if has_credit:
-            part = s.rank * s.part_bytes
+            heads_bytes = counts.to(tl.int64) * F.token_head_bytes
+            offsets = s.rank * s.part_bytes + header_offset(a, F) - heads_bytes
+            headers = signals.outbox(s, ranks, sequence, offsets, F) + heads_bytes
             if program == num_programs - 1:
                 origin = tl.load(pointer(a.origin, tl.int64), mask=a.origin != 0, other=0)
-                extent = part, F.header_bytes + counts.to(tl.int64) * F.record_bytes
+                extent = offsets, heads_bytes + F.header_bytes + num_bodies.to(tl.int64) * F.body_bytes
                 signals.describe(s, ranks, sequence, (counts, origin, a.round_tokens), extent, F)
                 tl.store(pointer(a.sent, tl.int64), sequence, mask=s.round_index == 0)
             peer = (2 * num_programs - 2 - program) % num_programs
             while (peer < F.R) & (s.round_index == 0):
-                _write_header(a, peer, signals.outbox(s, peer, sequence, part, F), F)
+                _write_header(a, peer, element(headers, peer), F)
                 peer += num_programs
 
-            first_records = signals.outbox(s, ranks, sequence, part, F) + F.header_bytes
             while token < stop:
-                records = first_records + next_records.to(tl.int64) * F.record_bytes
-                picks_per_rank = _pack_token(s, a, token, records, next_rows, F)
-                next_records += (picks_per_rank > 0).to(tl.int32)
+                owners = _pack_token(s, a, token, headers, (next_heads, next_bodies, next_rows), F)
+                picks_per_rank = routing.tally(owners, F.RP)
+                next_heads += (picks_per_rank > 0).to(tl.int32)
+                next_bodies += (routing.tally(via(s, owners, F), F.RP) > 0).to(tl.int32)
                 next_rows += picks_per_rank
                 token += 1
-        signals.post(s, sequence, F)
+        signals.post(s, F.EVERYONE, sequence, F)
+
+
+@triton.jit
+def header_offset(a: DispatchArgs, F: tl.constexpr) -> tl.tensor:
+    return (a.round_tokens * F.token_head_bytes + F.LINE_BYTES - 1) & -F.LINE_BYTES
+
+
+@triton.jit
+def head_of(header: tl.tensor, index: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    return pointer(header - (index.to(tl.int64) + 1) * F.token_head_bytes, tl.int32)
+
+
+@triton.jit
+def body_of(header: tl.tensor, index: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    return header + F.header_bytes + index.to(tl.int64) * F.body_bytes
 
 
 @triton.jit
@@ -55,9 +76,10 @@ def _write_header(a: DispatchArgs, peer: tl.tensor, address: tl.tensor, F: tl.co
 
 @triton.jit
 def _pack_token(
-    s: Launch, a: DispatchArgs, token: tl.tensor, records: tl.tensor, next_rows: tl.tensor, F: tl.constexpr
+    s: Launch, a: DispatchArgs, token: tl.tensor, headers: tl.tensor, places: tl.tuple, F: tl.constexpr
 ) -> tl.tensor:
-    """`records` and `next_rows` are each rank's next. Returns the token's picks on each rank."""
+    """`places` is each rank's next (head, body, return row). Returns the rank of each pick."""
+    next_heads, next_bodies, next_rows = places
     picks = tl.arange(0, F.KP)
     is_pick = picks < F.K
     given = routing.load_given_ids(a.topk_idx, token * F.K + picks, is_pick, F)
@@ -70,8 +92,10 @@ def _pack_token(
     # The first pick on each rank stands for that rank.
     owners = routing.owner_of(ids, F)
     is_first = (owners >= 0) & (routing.earlier_equal(owners) == 0)
-    targets = tl.where(is_first, routing.look_up(records, owners), 0)
-    heads = pointer(targets, tl.int32)
+    heads = head_of(routing.look_up(headers, owners), routing.look_up(next_heads, owners), F)
+    takers = via(s, owners, F)
+    bodies = routing.look_up(next_bodies, takers)
+    tl.store(heads + F.body_at, bodies, mask=is_first)
     tl.store(heads + F.TOKEN, token.to(tl.int32), mask=is_first)
     tl.store(heads + F.RETURN_ROW, routing.look_up(next_rows, owners), mask=is_first)
     fields, mask = heads[:, None] + F.PICKS + picks[None, :], is_first[:, None] & is_pick[None, :]
@@ -83,15 +107,16 @@ def _pack_token(
         tl.store(fields + F.K, weights[None, :], mask=mask)
 
     row = a.x + token * F.token_bytes
-    payloads = tl.where(is_first, targets + F.payload_offset, 0)
-    scales = tl.where(is_first, targets + F.scales_offset, 0)
+    is_sent = (takers >= 0) & (routing.earlier_equal(takers) == 0)
+    scales = tl.where(is_sent, body_of(routing.look_up(headers, takers), bodies, F), 0)
+    payloads = tl.where(is_sent, scales + F.payload_offset, 0)
     if F.casts:
         _quantize_row(payloads, scales, row, F)
     else:
         copy_row(payloads, row, F.payload_bytes, F.alignment)
         if F.scale_bytes > 0:
             copy_row(scales, a.scales + token * F.scale_bytes, F.scale_bytes, F.scale_alignment)
-    return routing.tally(owners, F.RP)
+    return owners
 
 
 @triton.jit

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from deep_ep_py.kernels.interface import CountArgs
+from deep_ep_py.kernels.triton.peers import via
 from deep_ep_py.kernels.triton.primitives import pointer
 from deep_ep_py.kernels.triton.spec import Launch
 
@@ -62,23 +63,26 @@ def _load_tile(address: tl.tensor, start: tl.tensor, end: tl.tensor, SAVED: tl.c
 
 
 @triton.jit
-def _picks_per_rank(ids: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    return tl.sum((owner_of(ids, F)[:, :, None] == tl.arange(0, F.RP)[None, None, :]).to(tl.int32), axis=1)
+def _picks_per_rank(owners: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    return tl.sum((owners[:, :, None] == tl.arange(0, F.RP)[None, None, :]).to(tl.int32), axis=1)
 
 
 @triton.jit
-def scan_round(address: tl.tensor, span: tl.tuple, SAVED: tl.constexpr, F: tl.constexpr) -> tuple:
+def scan_round(
+    s: Launch, address: tl.tensor, span: tl.tuple, SAVED: tl.constexpr, VIA: tl.constexpr, F: tl.constexpr
+) -> tuple:
     """Looks through a round's ids, where `span` is (the round's first token, this program's first, the round's end).
 
     Returns, for each rank: the next record and the next return row, as of this program's first token; and the round's
-    records. Return rows go by rank, and within a rank by token and pick.
+    records. Return rows go by rank, and within a rank by token and pick. With `VIA`, a gateway stands for its host.
     """
     start, here, end = span
     records_before = tl.zeros([F.scan_tokens, F.RP], tl.int32)
     picks_before, records, picks = records_before, records_before, records_before
     while start < end:
         tokens, ids = _load_tile(address, start, end, SAVED, F)
-        counts, is_before = _picks_per_rank(ids, F), (tokens < here)[:, None]
+        owners = via(s, owner_of(ids, F), F) if VIA else owner_of(ids, F)
+        counts, is_before = _picks_per_rank(owners, F), (tokens < here)[:, None]
         records += (counts > 0).to(tl.int32)
         records_before += ((counts > 0) & is_before).to(tl.int32)
         picks += counts
@@ -128,7 +132,7 @@ def count_for(
     start = tl.zeros((), tl.int64)
     while start < num_tokens:
         tokens, ids = _load_tile(topk_idx, start, num_tokens, False, F)
-        per_rank += (_picks_per_rank(ids, F) > 0).to(tl.int32)
+        per_rank += (_picks_per_rank(owner_of(ids, F), F) > 0).to(tl.int32)
         per_expert += count_experts(ids - first_expert(peer, F), num_experts_of(peer, F), F)
         if in_rank != 0:
             is_sent = tl.max((owner_of(ids, F) == peer).to(tl.int32), axis=1).to(tl.int8)

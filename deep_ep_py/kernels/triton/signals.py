@@ -4,10 +4,11 @@ import triton
 import triton.language as tl
 
 from deep_ep_py.kernels.triton import remote
+from deep_ep_py.kernels.triton.peers import entry, holders_buffer, is_in, is_masked, mapped, mask_words
 from deep_ep_py.kernels.triton.primitives import any_of, pointer, store_release
 from deep_ep_py.kernels.triton.reports import fail, has_failed
 from deep_ep_py.kernels.triton.spec import Launch
-from deep_ep_py.kernels.triton.waits import acquire, is_masked
+from deep_ep_py.kernels.triton.waits import acquire
 
 
 @triton.jit
@@ -31,15 +32,8 @@ def _credits_offset(s: Launch, sequence: tl.tensor, F: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def mapped(s: Launch, peer: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    """The buffer of `peer`, which may be a vector of ranks; 0 if it is not mapped."""
-    return tl.load(pointer(s.peers, tl.int64) + peer, mask=peer < F.R, other=0)
-
-
-@triton.jit
 def _staging(s: Launch, peer: tl.tensor, sequence: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    start = tl.load(pointer(s.peers, tl.int64) + F.R + peer, mask=peer < F.R, other=0)
-    return start + s.staging_offset + (sequence & 1) * s.staging_bytes
+    return entry(s, F.STAGING, peer, 0, F) + s.staging_offset + (sequence & 1) * s.staging_bytes
 
 
 @triton.jit
@@ -61,14 +55,14 @@ def pick_rows_offset(s: Launch, sender: tl.tensor, F: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def _is_remote(s: Launch, peer: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    return (mapped(s, peer, F) == 0) & ~is_masked(s, peer, F)
+def _is_remote(s: Launch, AUDIENCE: tl.constexpr, peer: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    return (mapped(s, peer, F) == 0) & is_in(s, AUDIENCE, peer, F)
 
 
 @triton.jit
-def _release_mapped(s: Launch, offset: tl.tensor, value: tl.tensor, F: tl.constexpr) -> None:
+def _release_mapped(s: Launch, AUDIENCE: tl.constexpr, offset: tl.tensor, value: tl.tensor, F: tl.constexpr) -> None:
     ranks = tl.arange(0, F.WIDE)
-    bases = tl.where(is_masked(s, ranks, F), 0, mapped(s, ranks, F))
+    bases = tl.where(is_in(s, AUDIENCE, ranks, F), mapped(s, ranks, F), 0)
     tl.debug_barrier()  # or the signal could overtake the stores of other warps
     store_release(pointer(bases + offset, tl.int64), tl.zeros([F.WIDE], tl.int64) + value, bases != 0)
 
@@ -76,10 +70,10 @@ def _release_mapped(s: Launch, offset: tl.tensor, value: tl.tensor, F: tl.conste
 @triton.jit
 def _release(s: Launch, offset: tl.tensor, value: tl.tensor, F: tl.constexpr) -> None:
     """Stores `value` at `offset` of every rank's buffer, after all that this rank has read or written so far."""
-    _release_mapped(s, offset, value, F)
+    _release_mapped(s, F.EVERYONE, offset, value, F)
     if F.has_staging:
         for peer in range(F.R):
-            if _is_remote(s, peer, F):
+            if _is_remote(s, F.EVERYONE, peer, F):
                 remote.signal(s.base + offset, value, peer)
 
 
@@ -102,7 +96,9 @@ def is_last_program(s: Launch, F: tl.constexpr) -> tl.tensor:
 def await_credit(s: Launch, F: tl.constexpr) -> tuple:
     """Returns the sequence number of this send, and whether its slot is free."""
     sequence = tl.load(counters(s, F) + F.SENT) + 1
-    return sequence, acquire(s, F.CREDIT, _credits_offset(s, sequence, F), sequence - 2, tl.zeros((), tl.int64), F)
+    return sequence, acquire(
+        s, F.CREDIT, s.base + _credits_offset(s, sequence, F), sequence - 2, tl.zeros((), tl.int64), F
+    )
 
 
 @triton.jit
@@ -121,10 +117,11 @@ def describe(
     words = tl.where(index == F.ORIGIN, origin, tl.where(index == F.ROUND_TOKENS, round_tokens, 0)).to(tl.int64)
     for term in tl.static_range(F.NUM_TERMS):
         words = tl.where(index == F.FINGERPRINT + term, (F.fingerprint >> 32 * term) & 0xFFFFFFFF, words)
-    words = tl.where(index == F.MESSAGE_OFFSET, extent[0], words)
+    words = tl.where(index == F.MESSAGE_OFFSET, (tl.zeros(peers.shape, tl.int64) + extent[0])[:, None], words)
     words = tl.where(index == F.COUNT, count[:, None], words)
-    words = tl.where(index == F.MESSAGE_BYTES, (tl.zeros(peers.shape, tl.int64) + extent[1])[:, None], words)
-    is_told = (peers < F.R) & ~is_masked(s, peers, F)
+    words = tl.where(index == F.MESSAGE_BYTES, extent[1][:, None], words)
+    is_told = is_in(s, F.EVERYONE, peers, F)
+    tl.atomic_add(mask_words(s, F) + F.R + peers, F.LINE_BYTES + extent[1], mask=is_told, sem="relaxed")
     tl.store(pointer(lines, tl.int64)[:, None] + index, words, mask=is_told[:, None] & (index > 0))
 
 
@@ -134,25 +131,26 @@ def _count_send(s: Launch, F: tl.constexpr) -> None:
 
 
 @triton.jit
-def post(s: Launch, sequence: tl.tensor, F: tl.constexpr) -> None:
+def post(s: Launch, AUDIENCE: tl.constexpr, sequence: tl.tensor, F: tl.constexpr) -> None:
     """Ends a send kernel: the last program tells every rank that its message is complete."""
     if is_last_program(s, F):  # noqa: SIM102
         if not has_failed(s, F):
-            _count_send(s, F)
+            if AUDIENCE != F.GATHERED:
+                _count_send(s, F)
             tl.store(counters(s, F) + F.SENT, sequence)
             tl.store(counters(s, F) + F.TICKETS + s.ticket, sequence)
             line = lines_offset(s, sequence, F) + s.rank * F.LINE_BYTES
-            _release_mapped(s, line, sequence, F)
+            _release_mapped(s, AUDIENCE, line, sequence, F)
             if F.has_staging:
-                _put_messages(s, sequence, s.base + line, F)
+                _put_messages(s, AUDIENCE, sequence, s.base + line, F)
 
 
 @triton.jit
-def _put_messages(s: Launch, sequence: tl.tensor, line: tl.tensor, F: tl.constexpr) -> None:
+def _put_messages(s: Launch, AUDIENCE: tl.constexpr, sequence: tl.tensor, line: tl.tensor, F: tl.constexpr) -> None:
     """Each remote rank gets its message in one put, and then its line in one put-with-signal."""
     for step in range(F.R):
         peer = (s.rank + step) % F.R  # so that the ranks do not all start with the same one
-        if _is_remote(s, peer, F):
+        if _is_remote(s, AUDIENCE, peer, F):
             staging = _staging(s, peer, sequence, F)
             num_bytes = tl.load(pointer(staging, tl.int64) + F.MESSAGE_BYTES)
             if num_bytes > 0:
@@ -161,21 +159,21 @@ def _put_messages(s: Launch, sequence: tl.tensor, line: tl.tensor, F: tl.constex
     remote.fence()
     for step in range(F.R):
         peer = (s.rank + step) % F.R
-        if _is_remote(s, peer, F):
+        if _is_remote(s, AUDIENCE, peer, F):
             remote.put_signal(line + 8, _staging(s, peer, sequence, F) + 8, F.LINE_BYTES - 8, line, sequence, peer)
 
 
 @triton.jit
-def await_messages(s: Launch, stats: tl.tensor, F: tl.constexpr) -> tuple:
+def await_messages(s: Launch, WAIT: tl.constexpr, stats: tl.tensor, F: tl.constexpr) -> tuple:
     """Returns the sequence number of this receive, and whether every rank has posted it on the same terms."""
     sequence = tl.load(counters(s, F) + F.TICKETS + s.ticket)
     offset = lines_offset(s, sequence, F)
-    is_ready = acquire(s, F.MESSAGES, offset, sequence, stats, F)
+    is_ready = acquire(s, WAIT, s.base + offset, sequence, stats, F)
     if is_ready:
         ranks, index = tl.arange(0, F.RP), tl.arange(0, 16)[None, :]
         lines = pointer(s.base + offset, tl.int64) + index
         is_term = (index != F.COUNT) & (index < F.FINGERPRINT + F.NUM_TERMS)
-        mask = ((ranks < F.R) & ~is_masked(s, ranks, F))[:, None] & is_term
+        mask = is_in(s, F.DIRECT if WAIT == F.NEIGHBOURS else F.EVERYONE, ranks, F)[:, None] & is_term
         differs = mask & (tl.load(lines + 16 * ranks[:, None], mask=mask) != tl.load(lines + 16 * s.rank))
         is_ready = not any_of(differs)
         if not is_ready:
@@ -184,9 +182,16 @@ def await_messages(s: Launch, stats: tl.tensor, F: tl.constexpr) -> tuple:
 
 
 @triton.jit
+def await_holders(s: Launch, sequence: tl.tensor, stats: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """Whether the messages to this host's gateways have come too."""
+    first = holders_buffer(s, tl.arange(0, F.WIDE), F) + lines_offset(s, sequence, F)
+    return acquire(s, F.MESSAGES, first, sequence, stats, F)
+
+
+@triton.jit
 def count_from(s: Launch, sender: tl.tensor, sequence: tl.tensor, F: tl.constexpr) -> tl.tensor:
     lines = pointer(s.base + lines_offset(s, sequence, F), tl.int64)
-    return tl.load(lines + 16 * sender + F.COUNT, mask=(sender < F.R) & ~is_masked(s, sender, F), other=0)
+    return tl.load(lines + 16 * sender + F.COUNT, mask=is_in(s, F.EVERYONE, sender, F), other=0)
 
 
 @triton.jit
@@ -208,4 +213,4 @@ def arrive(s: Launch, F: tl.constexpr) -> None:
 @triton.jit
 def await_arrivals(s: Launch, F: tl.constexpr) -> None:
     number = tl.load(pointer(s.control, tl.int64) + F.MEETINGS)
-    acquire(s, F.MESSAGES, s.control - s.base + F.LINE_BYTES, number, tl.zeros((), tl.int64), F)
+    acquire(s, F.MESSAGES, s.control + F.LINE_BYTES, number, tl.zeros((), tl.int64), F)

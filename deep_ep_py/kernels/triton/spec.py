@@ -1,6 +1,7 @@
 """What a kernel is compiled for, and what it is told at each launch."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import NamedTuple
 
 from triton import next_power_of_2
@@ -15,10 +16,21 @@ _MOST_PICK_RANK_PAIRS = 1 << 16
 _MOST_LOCAL_EXPERTS = 4095
 
 
+class Peer(IntEnum):
+    """The rows of the table of peers. All but the first two are a `Topology`'s."""
+
+    MAPPED = 0  # the rank's buffer, or 0
+    STAGING = 1
+    VIA = 2
+    HOLDER = 3
+    IS_GATHERED = 4
+    NEIGHBOUR = 5  # padded with -1
+
+
 class Launch(NamedTuple):
     rank: int
     base: int  # this rank's buffer
-    peers: int  # int64 [2, R]: each rank's buffer if it is mapped, then its staging if it is not
+    peers: int  # int64 [len(Peer), R]
     control: int
     report: int
     timeout_ns: int
@@ -45,6 +57,9 @@ class Words:
     FAULT, REFUSAL, POSITION, HEARTBEAT, IS_EVICTED, COLUMNS = map(int, Report)
     MISSING, WAITED_NS, GONE, EXCUSES, MASKED = map(int, Column)
     NEIGHBOURS, MESSAGES, CREDIT = map(int, Wait)
+    MAPPED, STAGING, VIA, HOLDER, IS_GATHERED, NEIGHBOUR = map(int, Peer)
+    EVERYONE, DIRECT, GATHERED = range(3)  # a combine by host signals the second, and later the third
+    ROW_ALIGNMENT = layout.ROW_ALIGNMENT
     DEADLINE, MISMATCH, CORRUPT, EVICTED = map(int, (Fault.DEADLINE, Fault.MISMATCH, Fault.CORRUPT, Fault.EVICTED))
     TOO_MANY_ROWS, TOO_MANY_TOKENS = int(Fault.TOO_MANY_ROWS), int(Fault.TOO_MANY_TOKENS)
     BAD_ID, NOT_DISPATCHED, WEIGHT_CHANGED = map(int, (Fault.BAD_ID, Fault.NOT_DISPATCHED, Fault.WEIGHT_CHANGED))
@@ -59,6 +74,7 @@ class Spec(Words):
     WIDE: int  # a vector this long has an element for every rank and every thread
     has_staging: bool
     can_shrink: bool
+    HP: int  # the ranks on the largest host if there are gateways, or else 0
     credits_offset: int
     counters_offset: int
     head_bytes: int
@@ -105,17 +121,20 @@ class Spec(Words):
     scale_bytes: int = 0
     scale_alignment: int = 0
     header_bytes: int = 0
-    scales_offset: int = 0
+    body_at: int = 0
+    token_head_bytes: int = 0
+    body_bytes: int = 0
     payload_offset: int = 0
 
     # A combine
     by_pick: bool = False
+    by_host: bool = False
     use_logfmt: bool = False
     extras_offset: int = 0
     num_terms: int = 0  # the most rows that come back for one token
 
 
-def lane_fields(num_ranks: int, has_staging: bool = False, can_shrink: bool = False) -> dict:
+def lane_fields(num_ranks: int, has_staging: bool = False, can_shrink: bool = False, largest_host: int = 0) -> dict:
     lane = layout.LaneLayout(num_ranks, 0, 0)
     return {
         "R": num_ranks,
@@ -123,6 +142,7 @@ def lane_fields(num_ranks: int, has_staging: bool = False, can_shrink: bool = Fa
         "WIDE": max(_THREADS, next_power_of_2(num_ranks)),
         "has_staging": has_staging,
         "can_shrink": can_shrink,
+        "HP": largest_host and next_power_of_2(largest_host),
         "credits_offset": lane.credits_offset,
         "counters_offset": lane.counters_offset,
         "head_bytes": lane.head_bytes,
@@ -172,6 +192,7 @@ def message_fields(message: DispatchFormat | CombineFormat) -> dict:
     if isinstance(message, CombineFormat):
         return fields | {
             "by_pick": bool(message.by_pick),
+            "by_host": bool(message.by_host),
             "use_logfmt": bool(kind.use_logfmt),
             "extras_offset": message.extras_offset,
             "num_terms": route.num_topk if message.by_pick else min(route.num_topk, route.num_ranks),
@@ -183,6 +204,8 @@ def message_fields(message: DispatchFormat | CombineFormat) -> dict:
         "payload_bytes": message.payload_bytes,
         "scale_bytes": kind.scale_bytes,
         "header_bytes": message.header_bytes,
-        "scales_offset": message.scales_offset,
+        "body_at": message.body_at,
+        "token_head_bytes": message.head_bytes,
+        "body_bytes": message.body_bytes,
         "payload_offset": message.payload_offset,
     }

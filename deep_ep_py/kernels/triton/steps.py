@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from deep_ep_py.kernels.interface import PEEK, RECEIVE, SEND, CombineArgs, CountArgs, DispatchArgs, Site, Step
+from deep_ep_py.kernels.interface import FORWARD, PEEK, RECEIVE, SEND, CombineArgs, CountArgs, DispatchArgs, Site, Step
 from deep_ep_py.kernels.triton import spec
+from deep_ep_py.kernels.triton.combine_forward import combine_forward
 from deep_ep_py.kernels.triton.combine_receive import combine_receive
 from deep_ep_py.kernels.triton.combine_send import combine_send
 from deep_ep_py.kernels.triton.dispatch_receive import dispatch_peek, dispatch_receive
@@ -32,8 +33,14 @@ class TritonKernels:
             )
         link, self._layout, self._device = site.link, site.layout, device
         self._num_ranks, self._library = site.layout.num_ranks, link.library
-        self._peers = torch.tensor([link.addresses, link.staging or link.addresses], dtype=torch.int64, device=device)
-        self._common = spec.lane_fields(self._num_ranks, bool(link.staging), site.layout.can_shrink)
+        ways = site.topology
+        neighbours = ways.neighbours + [-1] * (self._num_ranks - len(ways.neighbours))
+        table = [link.addresses, link.staging or link.addresses, ways.via, ways.holder, ways.is_gathered, neighbours]
+        self._peers = torch.tensor(table, dtype=torch.int64, device=device)
+        self._gathers = any(ways.is_gathered)
+        self._common = spec.lane_fields(
+            self._num_ranks, bool(link.staging), site.layout.can_shrink, ways.largest_host * ways.has_gateways
+        )
         base = link.memory.data_ptr()
         self._launch = Launch(
             rank=site.rank,
@@ -84,6 +91,9 @@ class TritonKernels:
                 variant(combine_send, id_bytes=args.id_bytes, alignment=math.gcd(16, message.token_bytes, args.x))(
                     min(most, num_ranks * args.round_tokens), here, args
                 )
+            if phases & FORWARD and message.by_host and self._gathers:
+                alignment = math.gcd(16, message.token_bytes)
+                variant(combine_forward, alignment=alignment)(min(most, args.round_tokens), here, args)
             if phases & RECEIVE:
                 alignment = math.gcd(16, message.token_bytes, args.out, args.bias_0, args.bias_1)
                 variant(combine_receive, alignment=alignment)(min(most, num_tokens) * columns, here, args)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from deep_ep_py.kernels.triton.peers import is_in, mask_words
 from deep_ep_py.kernels.triton.primitives import clock_ns, flag, load_acquire, pause, pointer
 from deep_ep_py.kernels.triton.reports import fail, has_failed, is_first_to_set, report
 from deep_ep_py.kernels.triton.spec import Launch
@@ -19,33 +20,18 @@ _FAILED = tl.constexpr(4)
 
 
 @triton.jit
-def _mask_words(s: Launch, F: tl.constexpr) -> tl.tensor:
-    return pointer(s.control + (1 + F.R) * F.LINE_BYTES, tl.int64)
-
-
-@triton.jit
-def is_masked(s: Launch, peer: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    """After its wait, all programs of a kernel get the same answer. `peer` may be a vector, and out of range."""
-    if F.can_shrink:
-        result = tl.load(_mask_words(s, F) + peer, mask=(peer >= 0) & (peer < F.R), other=0, volatile=True) != 0
-    else:
-        result = tl.zeros(peer.shape, tl.int1)
-    return result
-
-
-@triton.jit
 def acquire(
-    s: Launch, WAIT: tl.constexpr, offset: tl.tensor, value: tl.tensor, stats: tl.tensor, F: tl.constexpr
+    s: Launch, WAIT: tl.constexpr, first: tl.tensor, value: tl.tensor, stats: tl.tensor, F: tl.constexpr
 ) -> tl.tensor:
-    """Waits until each rank's word, one line after another from `offset`, has reached `value`. False if it fails."""
+    """Waits until each rank's word, one line after another from `first`, has reached `value`. False if it fails."""
     ranks = tl.arange(0, F.WIDE)
-    words = pointer(s.base + offset + ranks * F.LINE_BYTES, tl.int64)
+    words = pointer(first + ranks * F.LINE_BYTES, tl.int64)
     if F.can_shrink:
         # Programs would disagree on a rank that comes just at its deadline, so the first decides for all.
         control = pointer(s.control, tl.int64)
         is_shared = tl.num_programs(0) > 1
         if tl.atomic_add(control + F.ENTERED, is_shared.to(tl.int64), sem="relaxed") == 0:
-            _wait(s, WAIT, words, value, (ranks < F.R) & ~is_masked(s, ranks, F), stats, True, F)
+            _wait(s, WAIT, words, value, is_in(s, F.EVERYONE, ranks, F), stats, True, F)
             tl.debug_barrier()
             tl.atomic_xchg(control + F.IS_DECIDED, is_shared.to(tl.int64), sem="release")
         else:
@@ -54,7 +40,8 @@ def acquire(
         tl.debug_barrier()
         is_ready = not has_failed(s, F)
     else:
-        is_ready = _wait(s, WAIT, words, value, ranks < F.R, stats, tl.program_id(0) == 0, F)
+        is_awaited = is_in(s, F.DIRECT if WAIT == F.NEIGHBOURS else F.EVERYONE, ranks, F)
+        is_ready = _wait(s, WAIT, words, value, is_awaited, stats, tl.program_id(0) == 0, F)
     return is_ready
 
 
@@ -105,7 +92,7 @@ def _wait(
 
     is_lost = states == _GIVEN_UP
     if F.can_shrink:
-        tl.store(_mask_words(s, F) + ranks, 1, mask=is_lost & flag(state == _ARRIVED))
+        tl.store(mask_words(s, F) + ranks, 1, mask=is_lost & flag(state == _ARRIVED))
         tl.store(columns + F.MASKED * F.R, 1, mask=is_lost & flag(state == _ARRIVED))
         if state == _EVICTED:
             fail(s, F.EVICTED, 0, 0, F)
