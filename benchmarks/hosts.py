@@ -38,6 +38,11 @@ def can_make_namespaces():
     return True
 
 
+def _only(interface):
+    """Left to itself, UCX would find that the hosts can share memory."""
+    return [f"GLOO_SOCKET_IFNAME={interface}", f"UCX_NET_DEVICES={interface}", "UCX_TLS=tcp"]
+
+
 def _bridged_hosts(stack, count):
     """Returns, for each host, the start of a command that runs on it; and the first host's address and a port."""
     prefix = f"deep-ep-{secrets.token_hex(4)}"
@@ -51,14 +56,14 @@ def _bridged_hosts(stack, count):
         _ip("-n", host, "address", "add", f"10.77.0.{index + 1}/24", "dev", "eth0")
         for device in ("eth0", "lo"):
             _ip("-n", host, "link", "set", device, "up")
-        commands.append(["ip", "netns", "exec", host, *_ISOLATE, "env", "GLOO_SOCKET_IFNAME=eth0"])
+        commands.append(["ip", "netns", "exec", host, *_ISOLATE, "env", *_only("eth0")])
     return commands, "10.77.0.1", 29500  # the port is free, as the namespace is new
 
 
 def _loopback_hosts(count):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
-    return [["env", "GLOO_SOCKET_IFNAME=lo", "DEEP_EP_LINK=torch"]] * count, "127.0.0.1", port
+    return [["env", *_only("lo"), f"DEEP_EP_LINK={os.environ.get('DEEP_EP_LINK', 'torch')}"]] * count, "127.0.0.1", port
 
 
 def run_on_hosts(ranks_per_host, arguments, timeout_secs, use_namespaces, **popen):

@@ -1,4 +1,6 @@
 // The Python binding of the exchange.
+#include <pybind11/functional.h>
+
 #include "binding.h"
 #include "combine.h"
 #include "dispatch.h"
@@ -54,11 +56,11 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Peers>(module, "Peers")
       .def(py::init([](int rank, const std::vector<uintptr_t>& bases, const std::vector<uintptr_t>& sleepers,
                        const std::vector<std::tuple<int, int, bool>>& way_tuples, uintptr_t report, Word control_offset,
-                       bool can_shrink, Word busy_ns) {
+                       bool can_shrink, Word busy_ns, std::function<void()> poll) {
         std::vector<Way> ways;
         for (const auto& [via, holder, is_gathered] : way_tuples) ways.push_back({via, holder, is_gathered});
         return new Peers(rank, as_pointers<char>(bases), as_pointers<int32_t>(sleepers), ways,
-                         reinterpret_cast<Word*>(report), control_offset, can_shrink, busy_ns);
+                         reinterpret_cast<Word*>(report), control_offset, can_shrink, busy_ns, poll);
       }))
       .def("meet", &Peers::meet, py::call_guard<py::gil_scoped_release>());
   py::class_<Router>(module, "Router")

@@ -38,7 +38,7 @@ void wake(int32_t* sleeper) {
 }
 
 Peers::Peers(int rank, std::vector<char*> bases, std::vector<int32_t*> sleepers, std::vector<Way> ways, Word* report,
-             Word control_offset, bool can_shrink, Word busy_ns)
+             Word control_offset, bool can_shrink, Word busy_ns, std::function<void()> poll)
     : rank_(rank),
       bases_(std::move(bases)),
       sleepers_(std::move(sleepers)),
@@ -47,7 +47,8 @@ Peers::Peers(int rank, std::vector<char*> bases, std::vector<int32_t*> sleepers,
       control_offset_(control_offset),
       busy_ns_(busy_ns),
       mask_(can_shrink ? tables() : nullptr),
-      has_gathered_(std::any_of(ways_.begin(), ways_.end(), [](const Way& way) { return way.is_gathered; })) {}
+      has_gathered_(std::any_of(ways_.begin(), ways_.end(), [](const Way& way) { return way.is_gathered; })),
+      poll_(std::move(poll)) {}
 
 void Peers::release(Word offset, Word value, Audience audience) const {
   for (int peer = 0; peer < size(); ++peer) {
@@ -81,7 +82,10 @@ bool Peers::acquire(Wait wait, Word offset, Word value, Word* wait_stats, bool a
   int32_t* sleeper = sleepers_[rank_];
   const Word start = now_ns();
   for (Word last = start; last - start < kSliceNs;) {
-    if (last - start < std::min(kSpinNs, busy_ns_)) {
+    if (poll_) {
+      poll_();
+      if (!busy_ns_) sched_yield();
+    } else if (last - start < std::min(kSpinNs, busy_ns_)) {
       relax();
     } else if (last - start < busy_ns_) {
       sched_yield();

@@ -1,6 +1,7 @@
 // Signal and wait between processes that map each other's buffers.
 #pragma once
 
+#include <functional>
 #include <utility>
 #include <vector>
 
@@ -18,8 +19,9 @@ enum Audience { kEveryone, kDirect, kGathered };
 class Peers {
  public:
   // `sleepers[r]` is the futex word on which rank r sleeps. A wait keeps its core for `busy_ns` before it sleeps.
+  // If there is a `poll`, it calls that in place of both.
   Peers(int rank, std::vector<char*> bases, std::vector<int32_t*> sleepers, std::vector<Way> ways, Word* report,
-        Word control_offset, bool can_shrink, Word busy_ns);
+        Word control_offset, bool can_shrink, Word busy_ns, std::function<void()> poll);
 
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(bases_.size()); }
@@ -61,6 +63,7 @@ class Peers {
   Word control_offset_, busy_ns_;
   const Word* mask_;
   bool has_gathered_;
+  std::function<void()> poll_;
 };
 
 // Two slots, used in turn by numbered calls.

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 def instruction_sets() -> list[str]: ...
@@ -15,6 +15,7 @@ class Peers:
         control_offset: int,
         can_shrink: bool,
         busy_ns: int,
+        poll: Callable[[], None] | None,
     ) -> None: ...
     def meet(self, phases: int) -> int: ...
 

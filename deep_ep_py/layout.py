@@ -105,7 +105,7 @@ GENERATION = 1 << 40
 
 
 class Frame(IntEnum):
-    """The int64 words that start a frame of the torch link. A small message, or a status page, follows them."""
+    """The int64 words that start a frame between hosts. A small message, or a status page, follows them."""
 
     KIND = 0
     NUM_RECEIVED = 1  # frames, from the other side
@@ -114,8 +114,7 @@ class Frame(IntEnum):
     LINE = 8
 
 
-FRAME_HEAD_BYTES = 2 * LINE_BYTES
-FRAME_BYTES = 256 << 10
+FRAME_HEAD_BYTES = 8 * Frame.LINE + LINE_BYTES
 
 
 class Status(IntEnum):
@@ -218,6 +217,22 @@ class BufferLayout:
             for lane in self.lanes
         )
         return [*(line + 8 * slot for line in lines for slot in range(2)), barrier]
+
+    def spans_written_by(self, sender: int) -> list[slice]:
+        """The pages of another rank's buffer that `sender` may write to, in order and with gaps between them."""
+        spans = []
+        for lane in self.lanes:
+            spans.append((lane.offset, min(lane.head_bytes, lane.num_bytes)))
+            for slot in map(lane.slot_offset, range(2 * bool(lane.slot_bytes))):
+                is_anywhere = lane is self.low_latency and not self.can_shrink  # in a combine by pick
+                spans.append(
+                    (slot, lane.slot_bytes) if is_anywhere else (slot + sender * lane.part_bytes, lane.part_bytes)
+                )
+        merged = [slice(0, 0)]
+        for start, size in (*spans, (self.control_offset, self.num_bytes - self.control_offset)):
+            low = start // PAGE_BYTES * PAGE_BYTES
+            merged.append(slice(merged.pop().start if low <= merged[-1].stop else low, align(start + size, PAGE_BYTES)))
+        return [span for span in merged if span.start < span.stop]
 
     def staging_of(self, lane: LaneLayout) -> tuple[int, int]:
         """Where a lane's two slots start in one peer's staging, and the size of each: a line, then a message."""

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from deep_ep_py import Buffer, ElasticBuffer
-from deep_ep_py.links import presence
+from deep_ep_py.links import nixl_agent, presence
 
 _DEADLINE_SECS = 240
 _context = multiprocessing.get_context("forkserver")  # each rank starts with these modules already imported
@@ -27,8 +27,11 @@ BACKENDS = {
     "native": {"DEEP_EP_KERNELS": "native"},
     "triton": {"DEEP_EP_KERNELS": "triton", "TRITON_INTERPRET": "1"},
     "network": {"DEEP_EP_KERNELS": "native", "DEEP_EP_LINK": "torch"},
+    "nixl": {"DEEP_EP_KERNELS": "native", "DEEP_EP_LINK": "nixl", "UCX_TLS": "tcp"},
     "cuda": {"DEEP_EP_KERNELS": "triton"},
 }
+
+USUAL = ("native", "triton", "network", "cuda")  # NIXL takes a second to start
 
 
 @dataclass(frozen=True)
@@ -45,14 +48,15 @@ class World:
     @property
     def is_fast(self):
         """Whether there is time for many cases. The others are interpreted, or compiled for each shape."""
-        return self.backend in ("native", "network")
+        return self.backend in ("native", "network", "nixl")
 
     def put(self, *tensors):
         moved = tuple(tensor.to(self.device) for tensor in tensors)
         return moved[0] if len(moved) == 1 else moved
 
-    def split_into(self, host_of):
+    def split_into(self, host_of, has_nixl=False):
         """Hides the shared memory of other hosts' ranks from later buffers, as a PID namespace would."""
+        nixl_agent.is_installed = lambda: has_nixl
         share = presence.share_segments
         presence.share_segments = lambda *args: [
             each if host_of[rank] == host_of[self.rank] else None for rank, each in enumerate(share(*args))
@@ -66,7 +70,7 @@ class World:
         return ElasticBuffer(dist.group.WORLD, num_bytes, device=self.device, **keywords)
 
 
-def on_ranks(*sizes, backends=tuple(BACKENDS), killed=()):
+def on_ranks(*sizes, backends=USUAL, killed=()):
     """Makes a test of `body(world, ...)`, for each number of ranks and each backend. Ranks in `killed` must die."""
 
     def decorate(body):
@@ -120,7 +124,7 @@ def _read(path):
 
 def _main(module, name, world, folder, arguments):
     try:
-        os.environ.update(BACKENDS[world.backend], GLOO_SOCKET_IFNAME="lo")
+        os.environ.update(BACKENDS[world.backend], GLOO_SOCKET_IFNAME="lo", UCX_NET_DEVICES="lo")
         torch.set_num_threads(1)
         if world.backend == "cuda":
             os.environ["LOCAL_RANK"] = str(world.rank % torch.cuda.device_count())  # transformers goes by it too

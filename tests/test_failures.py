@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from deep_ep_py import Buffer, ExchangeError, ExchangeTimeoutError, MismatchError, RankLostError
 from tests.cases import Case, LowLatencyTrip, high_throughput_trip, low_latency_trip
-from tests.ranks import on_ranks
+from tests.ranks import BACKENDS, on_ranks
 
 
 def _dispatch(world, buffer, case=None, **options):
@@ -31,7 +31,7 @@ def _leftovers():
     return found + [target for target in targets if "memfd:deep_ep" in target or "pidfd" in target]
 
 
-@on_ranks(3, killed=[1])
+@on_ranks(3, backends=BACKENDS, killed=[1])
 def test_a_killed_rank_is_named_and_nothing_is_left(world):
     buffer = world.buffer()
     trip = low_latency_trip(world, buffer)

@@ -66,7 +66,8 @@ def test_the_layout_and_the_prefix_matrix(world):
 
     ids = expected.mine[1]
     per_rank, per_host, per_expert, in_rank, event = buffer.get_dispatch_layout(world.put(ids), 5)
-    assert per_host is None and event.event is None
+    assert event.event is None
+    assert per_host.equal(per_rank) if world.backend == "network" else per_host is None
     assert_same(per_rank, sent[world.rank].int())
     assert_same(per_expert, torch.stack([(ids == expert).any(1).sum() for expert in range(5)]).int())
     assert_same(in_rank, torch.stack([torch.isin(ids, torch.tensor(there)).any(1) for there in experts], dim=1))

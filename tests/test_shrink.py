@@ -21,7 +21,7 @@ from tests.cases import (
     low_latency_trip,
     run_expert,
 )
-from tests.ranks import on_ranks
+from tests.ranks import BACKENDS, on_ranks
 
 SMALL = Case(hidden=16, tokens=(3, 2, 4))
 
@@ -75,7 +75,7 @@ def test_a_dead_rank_is_masked_and_vllms_recovery_works(world):
         _both_modes(world, buffer, replace(Case.random(seed), lost=(1,)))
 
 
-@on_ranks(3)
+@on_ranks(3, backends=BACKENDS)
 def test_a_frozen_rank_is_masked_cannot_write_late_and_comes_back(world):
     pids, survivors = _pids(world), dist.new_group([0, 1])
     buffer = world.buffer(1 << 20, enable_shrink=True, timeout=2 if world.is_fast else 5)

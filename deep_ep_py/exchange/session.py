@@ -66,7 +66,7 @@ class Session:
             enable_shrink=can_shrink,
         )
         self.layout = layout = BufferLayout(self.num_ranks, low_latency_bytes, high_throughput_bytes, can_shrink)
-        presence = Presence(bootstrap, is_alone=options.link == "torch")
+        presence = Presence(bootstrap, is_alone=options.link in links.RELAYED_CHOICES)
         link = links.connect(bootstrap, presence, place, layout, options.link)
         self.device = open_device(place, presence.num_cores, options.kernels)
         report = self.device.host_words(Report.COLUMNS + len(Column) * self.num_ranks)
@@ -75,7 +75,7 @@ class Session:
             self.rank, layout, link, self.topology, presence.sleeper_addresses(), report, presence.num_cores > 0
         )
         try:
-            self._kernels = bootstrap.together(lambda: open_kernels(site, place, options))
+            self._kernels = bootstrap.together(lambda: open_kernels(site, self.device, options))
         except BaseException:
             link.close()
             presence.leave()
@@ -91,7 +91,7 @@ class Session:
         self._failure: tuple[type[ExchangeError], str, int | None] | None = None
         self._leave = weakref.finalize(self, _leave, os.getpid(), self._watch, self.device, self._links)
         # Peers see the process end, but a relay may still hold messages for them.
-        self._leave.atexit = link.relay is not None
+        self._leave.atexit = any(presence.host_of)
 
     @property
     def local_ranks(self) -> list[int]:
@@ -218,12 +218,12 @@ class Session:
         self._watch.is_mid_call = True
         self._open_lanes()
         self._watch.regroup()
-        self._control_word(Control.MEETINGS).fill_(self._watch.num_resets)  # above any count from before
+        self._control_word(Control.MEETINGS).fill_(self._watch.presence.num_resets)  # above any count from before
         self._clean()
 
     def _clean(self) -> None:
-        self._watch.num_resets += 1  # from here on, a rank that failed before is waited for again
-        self._control_word(Control.RESETS).fill_(self._watch.num_resets)
+        self._watch.presence.num_resets += 1  # from here on, a rank that failed before is waited for again
+        self._control_word(Control.RESETS).fill_(self._watch.presence.num_resets)
         self._control_word(Control.SENDS).zero_()
         self.meet()  # every rank has stopped writing to the lines
         for lane in self._lanes:

@@ -28,10 +28,13 @@ class Watch:
         self.columns = [self.report[Report.COLUMNS + column * size :][:size] for column in Column]
         self.call = ""  # the name of the latest call, for errors
         self.is_mid_call = False  # whether the running call has taken a step
-        self.num_resets = 0
         self._memory, self._can_shrink = site.link.memory, site.layout.can_shrink
         self.mask = self._memory[site.layout.mask_offset :].view(torch.int64)[:size]
         self._sentry = Sentry(presence, self.report, self.columns) if needs_sentry else None
+
+    @property
+    def num_resets(self) -> int:
+        return self.presence.num_resets
 
     def finish(self, step: Callable[..., int], phases: int, *args: Any) -> None:
         """Runs the `phases` that `step(phases, *args)` has left, until it is done or cannot be."""
@@ -68,7 +71,7 @@ class Watch:
             self._sentry.stop()
         try:
             generation, absent = call_the_roll(self.call, self.presence, self.timeout_secs)
-            self.num_resets = generation * GENERATION
+            self.presence.num_resets = generation * GENERATION
             self.mask.copy_(torch.tensor([rank in absent for rank in range(self.num_ranks)], device="cpu"))
             self.report[Report.IS_EVICTED] = 0
             for rank in range(self.num_ranks):

@@ -4,15 +4,16 @@ import importlib.util
 
 import torch
 
+from deep_ep_py.devices.interface import Device
 from deep_ep_py.kernels.cpu import CpuKernels
 from deep_ep_py.kernels.interface import Kernels, Site
 from deep_ep_py.kernels.relayed import RelayedKernels
 from deep_ep_py.options import Options
 
 
-def open_kernels(site: Site, device: torch.device, options: Options) -> Kernels:
-    kernels = _choose(site, device, options)
-    return kernels if site.link.relay is None else RelayedKernels(kernels, site.link.relay)
+def open_kernels(site: Site, device: Device, options: Options) -> Kernels:
+    kernels = _choose(site, device.device, options)
+    return kernels if site.link.relay is None else RelayedKernels(kernels, site.link.relay, device)
 
 
 def _choose(site: Site, device: torch.device, options: Options) -> Kernels:

@@ -17,6 +17,7 @@ class CpuKernels:
         if instruction_set not in ("auto", *available):
             raise ValueError(f"instruction_set is {instruction_set!r}, but this processor has {', '.join(available)}.")
         self._instruction_set = 0 if instruction_set == "auto" else available.index(instruction_set)
+        relay = site.link.relay
         self._peers = _native.Peers(
             site.rank,
             site.link.addresses,
@@ -25,7 +26,10 @@ class CpuKernels:
             site.report.data_ptr(),
             site.layout.control_offset,
             site.layout.can_shrink,
-            _BUSY_NS if site.has_own_core and site.link.relay is None else 0,
+            _BUSY_NS
+            if site.has_own_core and (relay is None or relay.poll)
+            else 0,  # or a relay's threads need the core
+            None if relay is None else relay.poll,
         )
 
     def dispatch_step(self, lane: LaneLayout, message: DispatchFormat) -> Step[DispatchArgs]:

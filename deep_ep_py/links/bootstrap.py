@@ -11,7 +11,9 @@ import torch.distributed as dist
 
 from deep_ep_py.errors import ExchangeError, ExchangeTimeoutError, MismatchError
 
-_MESSAGE_BYTES = 4096
+_SHORT_BYTES = 1024  # a longer value takes a second collective
+_MOST_BYTES = 1 << 20
+_FAILURE_CHARACTERS = 500
 Result = TypeVar("Result")
 
 
@@ -32,11 +34,12 @@ class Bootstrap:
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's `value`."""
-        text = json.dumps(value).encode().ljust(_MESSAGE_BYTES)
-        mine = torch.frombuffer(bytearray(text), dtype=torch.uint8)
-        everyone = self._gather_by_mpi(mine) if self._group is None else self._gather_by_torch(self._group, mine)
+        text = json.dumps(value).encode()
         try:
-            return [json.loads(row.tobytes()) for row in everyone.numpy()]
+            rows = self._gather_bytes(text if len(text) <= _SHORT_BYTES else b"#%d" % len(text), _SHORT_BYTES)
+            if lengths := [int(row[1:]) for row in rows if row.startswith(b"#")]:
+                rows = self._gather_bytes(text, min(max(_SHORT_BYTES, *lengths), _MOST_BYTES))
+            return [json.loads(row) for row in rows]
         except ValueError:
             raise MismatchError("Another rank made some other collective call while this one built a buffer.") from None
 
@@ -61,17 +64,35 @@ class Bootstrap:
         try:
             result = action()
         except Exception as error:
-            self.gather(f"{type(error).__name__}: {error}"[: _MESSAGE_BYTES // 16])
+            self.gather(f"{type(error).__name__}: {error}"[:_FAILURE_CHARACTERS])
             raise
         for rank, failure in enumerate(self.gather(None)):
             if failure is not None:
                 raise ExchangeError(f"Rank {rank} could not build its buffer. {failure}", rank)
         return result
 
+    def first_objection(self, check: Callable[[], Any]) -> str:
+        """What `check` raises on the first rank on which it raises a RuntimeError, or nothing."""
+        objection = ""
+        try:
+            check()
+        except RuntimeError as error:
+            objection = f"On rank {self.rank}: {error}"[:_FAILURE_CHARACTERS]
+        return next(filter(None, self.gather(objection)), "")
+
+    @property
+    def has_store(self) -> bool:
+        return self._group is not None
+
     def store(self) -> dist.Store:
         if self._group is None:
-            raise ValueError("CPU ranks on several hosts talk through torch.distributed, so pass a group, not comm.")
+            raise ValueError("link is 'torch', which needs a process group. With comm, use link='nixl'.")
         return self._group.get_group_store()
+
+    def _gather_bytes(self, text: bytes, num_bytes: int) -> list[bytes]:
+        mine = torch.frombuffer(bytearray(text.ljust(num_bytes)[:num_bytes]), dtype=torch.uint8)
+        everyone = self._gather_by_mpi(mine) if self._group is None else self._gather_by_torch(self._group, mine)
+        return [row.tobytes() for row in everyone.numpy()]
 
     def _gather_by_torch(self, group: dist.ProcessGroup, mine: torch.Tensor) -> torch.Tensor:
         if "cpu:" not in dist.get_backend_config(group):
@@ -86,7 +107,7 @@ class Bootstrap:
         return torch.stack(rows).cpu()
 
     def _gather_by_mpi(self, mine: torch.Tensor) -> torch.Tensor:
-        everyone = mine.new_empty(self.num_ranks, _MESSAGE_BYTES)
+        everyone = mine.new_empty(self.num_ranks, len(mine))
         request = self._comm.Iallgather(mine.numpy(), everyone.numpy())
         deadline = time.monotonic() + self.timeout_secs
         while not request.Test():

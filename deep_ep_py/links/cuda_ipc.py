@@ -41,7 +41,8 @@ class _Allocation:
 _retired: list[_Allocation] = []  # of buffers that have ended, until nobody uses them
 
 
-def connect(bootstrap: Bootstrap, presence: Presence, device: torch.device, num_bytes: int) -> Link:
+def connect(bootstrap: Bootstrap, presence: Presence, device: torch.device, num_bytes: int) -> Link | str:
+    """Returns the link, or why the GPUs cannot map each other's memory."""
     _free_retired()
     with torch.cuda.device(device):
         torch.cuda.current_stream().synchronize()  # the driver's calls need the context that this makes current
@@ -77,7 +78,13 @@ def connect(bootstrap: Bootstrap, presence: Presence, device: torch.device, num_
         try:
             memory, handle = bootstrap.together(allocate)
             offers = bootstrap.gather([handle, own[0].address])
-            addresses = bootstrap.together(lambda: [open_peer(rank, *offer) for rank, offer in enumerate(offers)])
+            addresses: list[int] = []
+            if objection := bootstrap.first_objection(
+                lambda: addresses.extend(open_peer(rank, *offer) for rank, offer in enumerate(offers))
+            ):
+                bootstrap.together(close)
+                _call(driver.cuMemFree, own.pop().address)
+                return objection
         except BaseException:
             close()
             presence.leave()
@@ -102,9 +109,7 @@ def _open(handle_bytes: bytes, num_bytes: int) -> int:
             _call(driver.cuIpcOpenMemHandle, handle, driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
         )
     except RuntimeError as error:
-        raise RuntimeError(
-            f"{error} The GPUs need peer access to each other; without it, try link='nvshmem'."
-        ) from None
+        raise RuntimeError(f"{error} CUDA IPC needs peer access between the GPUs.") from None
     _, mapped_bytes = _call(driver.cuMemGetAddressRange, address)
     if mapped_bytes < num_bytes:
         _call(driver.cuIpcCloseMemHandle, address)

@@ -1,10 +1,13 @@
-"""GPU memory that torch did not allocate, as tensors."""
+"""Memory that torch did not allocate, as CUDA tensors."""
 
+import contextlib
 import weakref
 
 import torch
 
 from deep_ep_py.layout import BASE_ALIGNMENT
+
+_PORTABLE_AND_MAPPED = 3
 
 
 class _Array:
@@ -29,3 +32,30 @@ def zeroed_tensor(address: int, num_bytes: int, device: torch.device) -> tuple[t
         tensor = torch.as_tensor(array, device=device).zero_()
     torch.cuda.current_stream(device).synchronize()  # peers may write as soon as they learn the address
     return tensor, weakref.ref(array)
+
+
+def pin(
+    buffers: dict[int, torch.Tensor],
+    rank: int,
+    others: list[torch.Tensor],
+    device: torch.device,
+    stack: contextlib.ExitStack,
+) -> torch.Tensor:
+    """Lets kernels reach host memory at its own address. Returns this rank's buffer as a CUDA tensor.
+
+    That buffer stays pinned as long as any view of it lives, and the rest until `stack` closes.
+    """
+    runtime = torch.cuda.cudart()
+    array = _Array(buffers[rank].data_ptr(), buffers[rank].nbytes)
+
+    def unpin(tensor: torch.Tensor) -> None:
+        runtime.cudaHostUnregister(tensor.data_ptr())
+
+    with torch.cuda.device(device), torch.inference_mode(False):
+        for tensor in (*buffers.values(), *others):
+            torch.cuda.check_error(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, _PORTABLE_AND_MAPPED))
+            if tensor is buffers[rank]:
+                weakref.finalize(array, unpin, tensor).atexit = False
+            else:
+                stack.callback(unpin, tensor)
+        return torch.as_tensor(array, device=device)

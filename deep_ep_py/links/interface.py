@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
+
+from deep_ep_py.links.relay import Relay
 
 
 class DeviceLibrary(NamedTuple):
@@ -14,19 +16,6 @@ class DeviceLibrary(NamedTuple):
     path: str
     state_symbol: str  # the variable that `attach` fills in
     attach: Callable[[int], None]  # prepares a loaded CUDA module
-
-
-class Relay(Protocol):
-    """Sends what kernels wrote to local mirrors of remote buffers. None of its calls waits for a peer."""
-
-    def flush(self) -> None:
-        """After each phase of a step."""
-
-    def flush_meeting(self) -> None:
-        """After arriving at a barrier."""
-
-    def clean(self) -> None:
-        """Returns the mirrors' lanes to the clean state."""
 
 
 @dataclass(frozen=True, kw_only=True)

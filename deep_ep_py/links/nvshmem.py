@@ -63,7 +63,7 @@ def load() -> ModuleType:
         import triton
     except ImportError as error:
         raise RuntimeError(
-            f"GPUs on different hosts need NVSHMEM ({error}). In deep_ep_py's folder, run: pip install '.[nvshmem]'"
+            f"NVSHMEM is not installed ({error}). In deep_ep_py's folder, run: pip install '.[nvshmem]'"
         ) from None
     check_versions(nvshmem.core.get_version().libnvshmem_version, triton.__version__)
     return nvshmem.core

@@ -43,6 +43,7 @@ class Presence:
     def __init__(self, bootstrap: Bootstrap, is_alone: bool) -> None:
         """With `is_alone`, all other ranks are treated as if they were on other hosts."""
         self.rank, self.num_ranks = bootstrap.rank, bootstrap.num_ranks
+        self.num_resets = 0
         self.on_change: Callable[[bool], None] = lambda is_urgent: None
         segments = share_segments(bootstrap, STATUS_BYTES)
         neighbours = [rank for rank, segment in enumerate(segments) if segment is not None]
@@ -100,6 +101,11 @@ class Presence:
         text = self._pages[rank][STATUS_TEXT_OFFSET:].tobytes().partition(b"\0")[0].decode(errors="replace")
         return Notice(int(words[Status.ERROR_KIND]), int(words[Status.CULPRIT]), int(words[Status.RESETS]), text)
 
+    def has_failed(self) -> bool:
+        """Whether this rank's last error stands, with no reset since."""
+        words = self._words[self.rank]
+        return bool(words[Status.ERROR_KIND]) and words[Status.RESETS] == self.num_resets
+
     def heartbeat(self, rank: int) -> tuple[int, Position]:
         """A number that changes while `rank` waits, and the position at which it waits."""
         heartbeat, resets, steps = self._words[rank][Status.HEARTBEAT : Status.POSITION + 2].tolist()
@@ -155,8 +161,9 @@ class Presence:
     def page(self, rank: int) -> np.ndarray:
         return self._pages[rank]
 
-    def note_status(self, rank: int, page: np.ndarray) -> None:
+    def note_status(self, rank: int, sent: memoryview) -> None:
         """Takes over the page that a rank on another host sent."""
+        page = np.frombuffer(sent, np.uint8, STATUS_BYTES)
         self._pages[rank][STATUS_MASK_OFFSET:] = page[STATUS_MASK_OFFSET:]  # ahead of the words that vouch for it
         self._words[rank][: STATUS_MASK_OFFSET // 8] = page[:STATUS_MASK_OFFSET].view(np.int64)
 

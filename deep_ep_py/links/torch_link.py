@@ -1,14 +1,9 @@
-"""The link for CPU tensors between hosts, over a private gloo group. It needs nothing but torch.
-
-Kernels write to a local mirror of each remote rank's buffer as if it were mapped, and a `Wire` carries what changed.
-Mirrors are sparse: only the pages that messages touch take memory.
-"""
+"""Carries frames over a private gloo group. It needs nothing but torch."""
 
 import contextlib
-import mmap
 import os
 import secrets
-import time
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any
@@ -16,78 +11,70 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from deep_ep_py.layout import STATUS_MASK_OFFSET, BufferLayout, Counter, Status
+from deep_ep_py.layout import FRAME_HEAD_BYTES
 from deep_ep_py.links.bootstrap import Bootstrap
-from deep_ep_py.links.presence import Presence
 from deep_ep_py.links.wire import Wire
 
-_GRACE_SECS = 1.0
-_HEARTBEAT_SECS = 0.2
+_FOREVER = timedelta(days=3650)  # a gloo timeout would close the connections to healthy ranks too
+_JOIN_SECS = 1.0
 _UNUSED_TAG = 1
 
 
-class TorchRelay:
-    """The wires to the ranks that this one does not map."""
+class TorchCarrier:
+    """gloo cannot say whether a receive is done without blocking, so each peer has a thread."""
 
-    def __init__(
-        self, bootstrap: Bootstrap, presence: Presence, layout: BufferLayout, memory: torch.Tensor, far: list[int]
-    ) -> None:
-        self._timeout_secs, self._rank = bootstrap.timeout_secs, bootstrap.rank
+    name = "torch"
+    inline_bytes = 256 << 10
+    poll = None
+
+    def __init__(self, bootstrap: Bootstrap) -> None:
         store = dist.PrefixStore(f"deep_ep_py/{bootstrap.gather(secrets.token_hex(8))[0]}", bootstrap.store())
         # A group of its own, since closing it is the only way to end a receive.
         self._group = bootstrap.together(lambda: _new_group(store, bootstrap))
-        self.wires = {
-            peer: Wire(self._group, (self._rank, peer), layout, (memory, _sparse_zeros(layout.num_bytes)), presence)
-            for peer in far
+
+    def start(self, wires: dict[int, Wire]) -> None:
+        self._wires = wires
+        self._threads = {
+            peer: threading.Thread(target=self._receive_all, args=(peer, wire), name="deep_ep_py", daemon=True)
+            for peer, wire in wires.items()
         }
-        words = memory.numpy().data.cast("q")
-        self._sent_counters = [
-            (index, words[(lane.offset + lane.counters_offset) // 8 + Counter.SENT :])
-            for index, lane in enumerate(layout.lanes)
-            if lane.slot_bytes
-        ]
-        self._status = presence.page(self._rank)
-        self._last_heartbeat = 0.0
-        presence.on_change = self._send_status
+        for thread in self._threads.values():
+            thread.start()
 
-    def flush(self) -> None:
-        for lane_index, counter in self._sent_counters:
-            for wire in self.wires.values():
-                wire.flush(lane_index, counter[0])
+    def send(self, peer: int, frame: bytes, span: slice | None) -> Any:
+        parts, works = [torch.frombuffer(bytearray(frame), dtype=torch.uint8)], []
+        if span is not None:
+            parts.append(self._wires[peer].mirror[span])
+        with contextlib.suppress(RuntimeError):  # the receiving thread reports a broken connection
+            for part in parts:
+                works.append(self._group.send([part], peer, 0))
+        return works
 
-    def flush_meeting(self) -> None:
-        for wire in self.wires.values():
-            wire.send_signals()
+    def fetch(self, peer: int, span: slice) -> None:
+        self._group.recv([self._wires[peer].memory[span]], peer, 0).wait(_FOREVER)
 
-    def clean(self) -> None:
-        for wire in self.wires.values():
-            wire.clean()
+    def go_on(self, is_waiting: bool) -> None:
+        pass
 
     def close(self) -> None:
-        """Peers may still need this rank's last messages, so it waits for those to arrive, unless it has failed."""
-        has_failed = self._status.view("int64")[Status.ERROR_KIND]
-        start = time.monotonic()
-        for wire in self.wires.values():
-            wire.send_last()
-        for peer, wire in self.wires.items():
-            is_needed = wire.has_messages_in_flight() and not has_failed and not self._status[STATUS_MASK_OFFSET + peer]
-            limit_secs = self._timeout_secs if is_needed else _GRACE_SECS
-            wire.join(start + limit_secs - time.monotonic())
-        for peer, wire in self.wires.items():
-            if not wire.join(0):
+        for peer, thread in self._threads.items():
+            if not self._wires[peer].has_ended.is_set():
                 # gloo closes all of a group's connections when one wait runs out.
                 with contextlib.suppress(RuntimeError):
                     self._group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
-                wire.join(_GRACE_SECS)
-        self.wires.clear()
-        self._sent_counters.clear()
-        del self._group, self._status  # handles and the kernels outlive the buffer, and hold this object
+            if thread is not threading.current_thread():  # the garbage collector can run on any thread
+                thread.join(_JOIN_SECS)
+        del self._group
 
-    def _send_status(self, is_urgent: bool) -> None:
-        if is_urgent or time.monotonic() > self._last_heartbeat + _HEARTBEAT_SECS:
-            self._last_heartbeat = time.monotonic()
-            for wire in self.wires.values():
-                wire.send_status(self._status)
+    def _receive_all(self, peer: int, wire: Wire) -> None:
+        frame = torch.zeros(FRAME_HEAD_BYTES + self.inline_bytes, dtype=torch.uint8, device="cpu")
+        view = frame.numpy().data
+        try:
+            while not wire.has_ended.is_set():
+                self._group.recv([frame], peer, 0).wait(_FOREVER)  # a shorter frame fills the start
+                wire.apply(view)
+        except RuntimeError:
+            wire.end(has_left=False)
 
 
 def _new_group(store: dist.Store, bootstrap: Bootstrap) -> Any:
@@ -103,8 +90,3 @@ def _new_group(store: dist.Store, bootstrap: Bootstrap) -> Any:
 
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(build).result()
-
-
-def _sparse_zeros(num_bytes: int) -> torch.Tensor:
-    with torch.inference_mode(False):
-        return torch.frombuffer(mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)

@@ -1,0 +1,78 @@
+"""Buffers in host memory: shared with the ranks on this host, and relayed to the others.
+
+These are the links for CPU tensors. GPUs that have no faster way use them too, and reach that memory over PCIe.
+"""
+
+import contextlib
+
+import torch
+
+from deep_ep_py.errors import ExchangeError
+from deep_ep_py.layout import BufferLayout
+from deep_ep_py.links import cuda_memory, nixl_agent
+from deep_ep_py.links.bootstrap import Bootstrap
+from deep_ep_py.links.interface import Link
+from deep_ep_py.links.nixl_link import NixlCarrier
+from deep_ep_py.links.presence import Presence
+from deep_ep_py.links.relay import Relay, sparse_zeros
+from deep_ep_py.links.segment import share_segments
+from deep_ep_py.links.torch_link import TorchCarrier
+from deep_ep_py.links.wire import Carrier
+
+
+def connect(bootstrap: Bootstrap, presence: Presence, device: torch.device, layout: BufferLayout, choice: str) -> Link:
+    rank, ranks = bootstrap.rank, range(bootstrap.num_ranks)
+    segments = share_segments(bootstrap, layout.num_bytes)
+    near = {peer: each.memory for peer, each in enumerate(segments) if each is not None and peer in presence.pids}
+    mirrors = {peer: sparse_zeros(layout.num_bytes) for peer in ranks if peer not in near}
+    written = [mirror[span] for mirror in mirrors.values() for span in layout.spans_written_by(rank)]
+    memory, relay, name, reason = near[rank], None, "", ""
+    with contextlib.ExitStack() as stack:
+        if device.type == "cuda":
+            memory = bootstrap.together(lambda: cuda_memory.pin(near, rank, written, device, stack))
+        if mirrors:
+            carrier, reason = _open_carrier(bootstrap, near[rank], list(mirrors), written, choice)
+            relay = Relay(carrier, presence, layout, {rank: near[rank]} | mirrors, bootstrap.timeout_secs)
+            name = carrier.name
+            stack.callback(relay.close)
+        return Link(
+            memory=memory,
+            addresses=[(near | mirrors)[peer].data_ptr() for peer in ranks],
+            names=[name if peer in mirrors else "shared memory" for peer in ranks],
+            reasons=[reason if peer in mirrors else "" for peer in ranks],
+            host_of=presence.host_of,
+            relay=relay,
+            resources=(near, mirrors),
+            close=stack.pop_all().close,
+        )
+
+
+def relay_status(bootstrap: Bootstrap, presence: Presence) -> Relay:
+    """Heartbeats, errors and masks between hosts, for a link that carries only tokens."""
+    layout = BufferLayout(bootstrap.num_ranks, 0, 0, can_shrink=False)
+    far = [peer for peer in range(bootstrap.num_ranks) if peer not in presence.pids]
+    buffers = {peer: sparse_zeros(layout.num_bytes) for peer in (bootstrap.rank, *far)}
+    carrier, _ = _open_carrier(bootstrap, buffers[bootstrap.rank], far, [], "torch" if bootstrap.has_store else "nixl")
+    return Relay(carrier, presence, layout, buffers, bootstrap.timeout_secs)
+
+
+def _check_nixl() -> None:
+    if not nixl_agent.is_installed():
+        raise RuntimeError("NIXL is not installed. In deep_ep_py's folder, run: pip install '.[nixl]'")
+
+
+def _open_carrier(
+    bootstrap: Bootstrap, memory: torch.Tensor, far: list[int], sources: list[torch.Tensor], choice: str
+) -> tuple[Carrier, str]:
+    """Returns the carrier, and why it is not the faster one."""
+    if choice == "torch":
+        return TorchCarrier(bootstrap), ""
+    if choice == "nixl" or not bootstrap.has_store:
+        return NixlCarrier(bootstrap, memory, far, sources), ""
+    reason = bootstrap.first_objection(_check_nixl)
+    if not reason:
+        try:
+            return NixlCarrier(bootstrap, memory, far, sources), ""
+        except ExchangeError as error:
+            reason = str(error)
+    return TorchCarrier(bootstrap), reason
