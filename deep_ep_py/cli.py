@@ -28,6 +28,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0 if is_well else 1
 
 
+def _check(args: argparse.Namespace) -> bool:
+    from deep_ep_py.check import check
+
+    return check(args.ranks, args.device, **_settings(args, "link", "kernels"))
+
+
 def _report(args: argparse.Namespace) -> bool:
     from deep_ep_py.trace.report import report
 
@@ -37,9 +43,13 @@ def _report(args: argparse.Namespace) -> bool:
 
 def _replay(args: argparse.Namespace) -> bool:
     from deep_ep_py.trace.replay import replay
+    from deep_ep_py.trace.replay.mooncake import CacheShape
 
     manner = {"is_paced": args.pace == "recorded", "is_checked": not args.no_check, "device": args.device}
-    return replay(args.source, args.only, **manner, **_settings(args, "link", "kernels", "trace_dir"))
+    shape = CacheShape(**_settings(args, "layers", "token_bytes", "block_tokens", "cache_tokens"))
+    return replay(
+        args.source, args.only, cache_shape=shape, **manner, **_settings(args, "link", "kernels", "trace_dir")
+    )
 
 
 def _settings(args: argparse.Namespace, *names: str) -> dict[str, Any]:
@@ -54,6 +64,11 @@ def _parser() -> argparse.ArgumentParser:
     exchange.add_argument("--device", choices=["cpu", "cuda"], help="where the tensors live")
     exchange.add_argument("--link", choices=CHOICES["link"], help="the link between all ranks")
     exchange.add_argument("--kernels", choices=CHOICES["kernels"], help="the kernel set")
+
+    about = "run a checked dispatch and combine, and time each pair's link; under torchrun, on the whole cluster"
+    check = commands.add_parser("check", parents=[exchange], help=about, description=about)
+    check.add_argument("--ranks", metavar="N", type=int, help="how many to start on this host (2)")
+    check.set_defaults(run=_check)
 
     logs = argparse.ArgumentParser(add_help=False)
     logs.add_argument("source", metavar="DIR", type=Path, help="the folder that DEEP_EP_TRACE_DIR named, or one file")
@@ -73,5 +88,13 @@ def _parser() -> argparse.ArgumentParser:
     replay.add_argument("--pace", choices=["full", "recorded"], default="full", help="default: full speed")
     replay.add_argument("--no-check", action="store_true", help="only time the operations")
     replay.add_argument("--record", dest="trace_dir", metavar="DIR", help="record the replay itself in this folder")
+    cache = replay.add_argument_group("if DIR is a file of Mooncake requests")
+    for name, meaning in (
+        ("layers", "the model's layers (4)"),
+        ("token_bytes", "a token's bytes in one layer (1152)"),
+        ("block_tokens", "the tokens in a block (64)"),
+        ("cache_tokens", "the tokens that each job's cache holds (262144)"),
+    ):
+        cache.add_argument(f"--kv-{name.replace('_', '-')}", dest=name, metavar="N", type=int, help=meaning)
     replay.set_defaults(run=_replay)
     return parser

@@ -1,6 +1,8 @@
 """Runs a command's body on every rank: those that torchrun has started, or else new ones on this host."""
 
+import atexit
 import json
+import logging
 import multiprocessing
 import os
 import signal
@@ -16,15 +18,23 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from deep_ep_py.errors import ExchangeError
+from deep_ep_py.text import Table, printable
+
+_MAX_LOCAL_RANKS = 64
 
 
 def is_under_torchrun() -> bool:
     return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
 
 
-def is_first_rank() -> bool:
-    """Whether this process is the one to print."""
-    return not is_under_torchrun() or os.environ["RANK"] == "0"
+def default_num_ranks() -> int:
+    return int(os.environ["WORLD_SIZE"]) if is_under_torchrun() else 2
+
+
+def say(*lines: str | Table) -> None:
+    """Prints on one rank only."""
+    if lines and (not is_under_torchrun() or os.environ["RANK"] == "0"):
+        print(*(line if isinstance(line, Table) else printable(line) for line in lines), sep="\n", flush=True)
 
 
 def on_ranks(body: Callable[..., Any], args: tuple, num_ranks: int, device: str, timeout_secs: float) -> list[Any]:
@@ -33,11 +43,15 @@ def on_ranks(body: Callable[..., Any], args: tuple, num_ranks: int, device: str,
         if not dist.is_initialized():
             _take_device(device, int(os.environ.get("LOCAL_RANK", 0)))
             dist.init_process_group("gloo", timeout=timedelta(seconds=timeout_secs))
+            atexit.register(dist.destroy_process_group)
         if dist.get_world_size() != num_ranks:
             raise ValueError(f"This needs {num_ranks} ranks, but torchrun started {dist.get_world_size()}.")
         return gather(body(*args))
 
+    if not 1 <= num_ranks <= _MAX_LOCAL_RANKS:
+        raise ValueError(f"This needs {num_ranks} ranks, but only 1 to {_MAX_LOCAL_RANKS} start here. Use torchrun.")
     multiprocessing.set_forkserver_preload([body.__module__])  # so that torch is imported once, not for each rank
+    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)  # it warns of each rank that it ends
     with tempfile.TemporaryDirectory() as folder:
         setup = Path(folder), num_ranks, device, timeout_secs, dict(os.environ)
         ranks = torch.multiprocessing.start_processes(
@@ -96,8 +110,8 @@ def _main(
         (folder / f"result-{rank}").write_text(json.dumps(body(*args)))
         dist.barrier()
         dist.destroy_process_group()
-    except (ValueError, RuntimeError, ImportError, OSError, MemoryError) as error:
-        (folder / f"error-{rank}").write_text(f"rank {rank}: {error or type(error).__name__}", errors="replace")
+    except (ValueError, TypeError, RuntimeError, ImportError, OSError, MemoryError) as error:
+        (folder / f"error-{rank}").write_text(f"rank {rank}: {str(error) or type(error).__name__}", errors="replace")
         os._exit(1)
 
 

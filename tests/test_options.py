@@ -43,3 +43,34 @@ def test_an_unknown_variable_is_named(monkeypatch):
     monkeypatch.setenv("DEEP_EP_KERNEL", "native")
     with pytest.raises(ValueError, match=r"\$DEEP_EP_KERNEL: 'kernel' is not a setting"):
         Options.load()
+
+
+def test_trace_settings_as_people_type_them(tmp_path, monkeypatch):
+    file = tmp_path / "options.toml"
+    file.write_text("""trace_dir = ' /Logs/Run 1'\n"trace_max_bytes" = 1e9\ntrace_flush_records = "100"  # text""")
+    monkeypatch.setenv("DEEP_EP_TRACE_FILE_BYTES", " 1_000_000")
+    wanted = {"trace_max_bytes": 10**9, "trace_flush_records": 100, "trace_file_bytes": 10**6}
+    assert Options.load(file) == Options(trace_dir="/Logs/Run 1", **wanted)
+    assert Options.load(file, trace_dir="").trace_dir is None
+
+
+@pytest.mark.parametrize(
+    ("last_lines", "message"),
+    [
+        ('trace_max_bytes = "2 GB"', "trace_max_bytes is '2 GB'"),
+        ("trace_flush_records = 1.5", "trace_flush_records is 1.5"),
+        ("  'trace_flush_secs' = 0", "trace_flush_secs is 0"),
+        ("trace_dir = true", "trace_dir is True"),
+        ("trace_dir = /logs", "'trace_dir = /logs' is not valid TOML"),
+        ("trace_dir = \N{LEFT DOUBLE QUOTATION MARK}logs", "'trace_dir = .* straight quotes"),
+        ('trace_dir = "logs', "'trace_dir = \"logs' is not valid TOML"),
+        ("timeout_secs = 6", "'timeout_secs = 6' is not valid TOML"),
+        ("trace-dir = 'logs'", "'trace-dir' is not a setting"),
+        ("[trace]\ndir = 'logs'", "'trace' is a table"),
+    ],
+)
+def test_an_error_has_the_key_and_the_line(tmp_path, last_lines, message):
+    file = tmp_path / "options.toml"
+    file.write_bytes(f"# trace_dir = 'old'\r\ntimeout_secs = 5\r\n\r\n{last_lines}".encode())
+    with pytest.raises((ValueError, TypeError), match=f"options.toml, line 4: {message}"):
+        Options.load(file)

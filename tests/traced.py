@@ -7,9 +7,12 @@ import random
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
 from deep_ep_py import Options
 from deep_ep_py.cli import main
+from deep_ep_py.kv import KVExchange
+from tests import kv_cases, placed, ranks
 from tests.cases import Case, LowLatencyTrip, high_throughput_trip, low_latency_trip
 
 
@@ -38,13 +41,19 @@ def command(capsys, *words):
     return status, printed.out + printed.err
 
 
+def record(body, num_ranks, backend="native", killed=(), **arguments):
+    """Runs `body(world, **arguments)`, a function of a test module, on real ranks."""
+    ranks._run(body, backend, num_ranks, arguments, killed)
+
+
 def _coin(seed):
     choose = random.Random(seed)
     return lambda: choose.random() < 0.5
 
 
-def every_kind_of_call(world, options, seeds):
+def every_kind_of_call(world, folder, seeds):
     """Random shapes and options, through both kinds of buffer."""
+    options = tracing(folder)
     with world.buffer(options=options) as buffer:
         for seed in seeds:
             case, flip = Case.random(seed), _coin(seed)
@@ -86,3 +95,45 @@ def every_kind_of_call(world, options, seeds):
                 buffer.dispatch(x, handle=handle)[0], handle, row_weights if flip() else None, x if flip() else None
             )
         buffer.barrier()
+
+
+def moving_experts(world, folder):
+    """Four experts in five slots. Expert 3 takes every pick, before and after a move."""
+    old, new = [[0, 1, 3], [2, 3]], [[3, 2, 1], [0, -1]]
+    x, ids, weights = world.put(*Case(num_experts=4, only_expert=3, num_topk=1).inputs(world.rank))
+    with world.buffer(options=tracing(folder)) as buffer:
+        placement = buffer.place_experts(old, 4, layer=7)
+        tensors = placed.weights_of(placement.local_experts, "small", world.device)
+        for slots in (new, old):
+            rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, 6, 4, use_fp8=False, placement=placement)
+            buffer.low_latency_combine(rows, ids, weights, handle)
+            rows, *_, handle, _ = buffer.dispatch(x, topk_idx=ids, topk_weights=weights, placement=placement)
+            buffer.combine(rows, handle)
+            buffer.exchange_experts(placement, slots, tensors)
+    with world.elastic(options=tracing(folder)) as buffer:
+        handle = buffer.dispatch(x, ids, do_expand=True, placement=buffer.place_experts(new, 4))[3]
+        buffer.combine(buffer.dispatch(x, handle=handle)[0], handle)
+
+
+def kv_transfers(world, folder):
+    """Rank 0 hands four requests to a job of the other ranks, which split its heads, and then cancels an offer."""
+    decode = dist.new_group(list(range(1, world.size)))
+    tp = (world.rank - 1, world.size - 1) if world.rank else (0, 1)
+    cache = kv_cases.model(device=world.device, tp=tp, null_block=0).cache
+    with KVExchange(cache, tp_group=decode if world.rank else None, options=tracing(folder)) as exchange:
+        address = kv_cases.tell(exchange.address)
+        if world.rank:
+            exchange.connect(address)
+        dist.barrier()
+        for index in range(4):
+            table, held = ([5, 2, 9], {"held_tokens": 4 * (index // 2)}) if world.rank else ([1 + index, 7, 8], {})
+            is_push = index % 2
+            if is_first := bool(world.rank) == is_push:
+                transfer = (exchange.reserve if is_push else exchange.offer)(table, 10, request=str(index), **held)
+            ticket = kv_cases.tell(transfer.ticket if is_first else None, is_push)
+            if not is_first:
+                transfer = (exchange.push if is_push else exchange.pull)(ticket, table, **held)
+            transfer.wait()
+        if not world.rank:
+            exchange.offer([1], 3).cancel()
+        dist.barrier()

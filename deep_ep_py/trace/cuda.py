@@ -87,12 +87,13 @@ class CudaTap(Tap):
     def _observe(self, call: str, body: Callable, args: tuple, is_async: bool, start: int) -> Any:
         """Runs on the call's stream, so a copy sees the ids and the totals as the call's kernels do."""
         self._waited = self._totals()  # so that a failure shows the waits since the last call began
+        if call not in NOTES:
+            return super()._observe(call, body, args, is_async, start)
         if torch.cuda.is_current_stream_capturing():
             result = body(*args)
-            if call in NOTES:
-                key, more, _, _ = NOTES[call](self, args, result)
-                times = {"start_ns": start - self._origin_ns, "ns": monotonic_ns() - start}
-                self._put(members({**calls.fields_of(key), **times, "outcome": "captured"}) + more)
+            key, more, _, _ = NOTES[call](self, args, result)
+            times = {"start_ns": start - self._origin_ns, "ns": monotonic_ns() - start}
+            self._put(members({**calls.fields_of(key), **times, "outcome": "captured"}) + more)
             return result
 
         events = [torch.cuda.Event(enable_timing=is_timed) for is_timed in (True, True, False)]
@@ -100,20 +101,19 @@ class CudaTap(Tap):
         events[0].record()
         result = body(*args)
         events[1].record()
-        if call in NOTES:
-            key, more, ids, num_experts = NOTES[call](self, args, result)
-            template = self._templates[is_async].get(key) or self._new_template(key, is_async)
-            parts = [before, self._totals_on_device + 0, *([] if ids is None else [ids.int().flatten()])]
-            if (words := self._ring.fill(torch.cat(parts))) is None:
-                self._recorder.writer.drop()
-                return result
-            events[2].record()
-            more += b',"host_ns":%d' % (monotonic_ns() - start)
-            sizes = len(self._waited), 0 if ids is None else num_experts
-            finish = functools.partial(_finish, template, start - self._origin_ns, more, *sizes)
-            queued = _Queued(self._ring, words, events, self._device, finish)
-            if not self._put(queued):
-                self._ring.taken -= len(words)  # the next copy follows this one on the device
+        key, more, ids, num_experts = NOTES[call](self, args, result)
+        template = self._templates[is_async].get(key) or self._new_template(key, is_async)
+        parts = [before, self._totals_on_device + 0, *([] if ids is None else [ids.int().flatten()])]
+        if (words := self._ring.fill(torch.cat(parts))) is None:
+            self._recorder.writer.drop()
+            return result
+        events[2].record()
+        more += b',"host_ns":%d' % (monotonic_ns() - start)
+        sizes = len(self._waited), 0 if ids is None else num_experts
+        finish = functools.partial(_finish, template, start - self._origin_ns, more, *sizes)
+        queued = _Queued(self._ring, words, events, self._device, finish)
+        if not self._put(queued):
+            self._ring.taken -= len(words)  # the next copy follows this one on the device
         return result
 
 

@@ -1,5 +1,6 @@
 """Finds the runs in a folder, and streams their records. Whatever is amiss is noted by file and line."""
 
+import contextlib
 import functools
 import gzip
 import json
@@ -16,6 +17,7 @@ from deep_ep_py.trace.format import FORMAT, VERSION, FileName
 _MAX_LINE_CHARS = 1 << 28
 _MAX_PROBLEMS = 100
 _MAX_NUMBER = 1 << 63
+_LASTING = ("buffer", "kv_cache")  # the states that a series declares first, and once
 
 Record = dict[str, Any]
 """A line of a log. The reader adds "at", its `Place`."""
@@ -35,20 +37,33 @@ class Place(NamedTuple):
         return f"{self.path}:{self.line}"
 
 
+@contextlib.contextmanager
+def blaming(place: Place, action: str) -> Iterator[None]:
+    """Turns what a wrong field raises into an error that names its line."""
+    try:
+        yield
+    except TraceError:
+        raise
+    except BAD_VALUE as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise TraceError(f"{place}: cannot {action}: {cause}") from error
+
+
 class Problems:
     """Keeps the first hundred, and counts the rest."""
 
     def __init__(self) -> None:
-        self._first: list[str] = []
+        self.first: list[tuple[Place, str]] = []
         self.count = 0
 
     def add(self, place: Place, message: str) -> None:
         self.count += 1
         if self.count <= _MAX_PROBLEMS:
-            self._first.append(f"{place}: {message[:500]}")
+            self.first.append((place, message[:500]))
 
     def lines(self) -> list[str]:
-        return self._first + [f"... and {self.count - _MAX_PROBLEMS:,} more"] * (self.count > _MAX_PROBLEMS)
+        lines = [f"{place}: {message}" for place, message in self.first]
+        return lines + [f"... and {self.count - _MAX_PROBLEMS:,} more"] * (self.count > _MAX_PROBLEMS)
 
 
 @dataclass
@@ -61,10 +76,16 @@ class Series:
     unix_ns: int
     """The time of day at which `start_ns` is 0."""
     files: dict[int, Path] = field(default_factory=dict)
+    state: dict[str, Any] = field(default_factory=dict)
+    """What is declared where its first file begins."""
 
     @property
     def start(self) -> Place:
         return Place(self.files[min(self.files)], 1)
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(map(size_of, self.files.values()))
 
     def records(self, problems: Problems, on_read: Callable[[int], object] | None = None) -> Iterator[Record]:
         """A header's states come as records too, where what declared them is gone. `on_read` is told of bytes read."""
@@ -101,21 +122,27 @@ class Series:
 
 @dataclass
 class Run:
-    """What the ranks of one buffer, or of one KV agent, recorded."""
+    """What the ranks of one buffer, or of one job's KV exchange, recorded."""
 
     name: str
     num_ranks: int
+    job: str | None = None
+    """The name by which a KV exchange's peers know it."""
     series: dict[int, Series] = field(default_factory=dict)
 
     @property
+    def first(self) -> Series:
+        return self.series[min(self.series)]
+
+    @property
     def num_bytes(self) -> int:
-        return sum(size_of(path) for series in self.series.values() for path in series.files.values())
+        return sum(series.num_bytes for series in self.series.values())
 
     def missing_ranks(self) -> tuple[Place, str] | None:
         if not (missing := [rank for rank in range(self.num_ranks) if rank not in self.series]):
             return None
         ranks = f"rank{'s' * (len(missing) > 1)} {', '.join(map(str, missing))}"
-        return self.series[min(self.series)].start, f"the run has {self.num_ranks} ranks, but no file of {ranks}"
+        return self.first.start, f"the run has {self.num_ranks} ranks, but no file of {ranks}"
 
 
 def find_runs(source: Path, problems: Problems, only: str | None = None) -> list[Run]:
@@ -130,14 +157,16 @@ def find_runs(source: Path, problems: Problems, only: str | None = None) -> list
             continue
         if (header := _header_of(path, problems)) is None or (only or "") not in header["run"]:
             continue
-        run = runs.setdefault(header["run"], Run(header["run"], header["num_ranks"]))
+        run = runs.setdefault(header["run"], Run(header["run"], header["num_ranks"], header.get("job")))
         if header["num_ranks"] != run.num_ranks:
             problems.add(header["at"], f"num_ranks is {header['num_ranks']}, but {run.num_ranks} in the run's others")
             continue
         about = header["rank"], run.num_ranks, str(header.get("host", "")), header["unix_ns"]
-        files = run.series.setdefault(header["rank"], Series(*about)).files
-        if files.setdefault(header["part"], path) != path:
-            problems.add(header["at"], f"it is left out, as another copy of {files[header['part']]}")
+        series = run.series.setdefault(header["rank"], Series(*about))
+        if (first := series.files.setdefault(header["part"], path)) != path:
+            problems.add(header["at"], f"it is left out, as another copy of {first}")
+        elif header["part"] == min(series.files):
+            series.state = {name: header["state"][name] for name in _LASTING if name in header["state"]}
     if not runs:
         what = f"run with {only!r} in its name" if only else "log. Set DEEP_EP_TRACE_DIR to record one"
         raise TraceError("\n".join([*problems.lines(), f"{source} holds no {what}."]))
@@ -184,16 +213,20 @@ def is_count(value: Any) -> bool:
 
 def _header_of(path: Path, problems: Problems) -> Record | None:
     own = Problems()
-    header = None
-    for header in objects(path, own):  # noqa: B007
-        break
-    if header is None or header.get("format") != FORMAT:
-        cause = own.lines()[0].split(": ", 1)[1] if own.count else "it is empty" if header is None else ""
-        problems.add(Place(path, 1), f"it is left out, as it does not begin with a log's header. {cause}".strip())
+    lines = objects(path, own)
+    if (header := next(lines, {})).get("format") != FORMAT:
+        cause = own.first[0][1] if own.count else "it has other fields" if header else "it is empty"
+        problems.add(Place(path, 1), f"the file is left out, as it does not begin with a log's header: {cause}")
         return None
     version, place = header.get("version"), header["at"]
     if is_count(version) and version != VERSION:
         raise TraceError(f"{place}: the format is version {version}, but this release reads {VERSION}. Upgrade it.")
+    if isinstance(state := header.get("state"), dict):
+        if (second := next(lines, {})).get("op") == "state" and second.get("name") in _LASTING:
+            state[second["name"]] = second.get("value")
+        if isinstance(cache := state.get("kv_cache"), dict):  # each rank of its job has named a run of its own
+            job = str(cache.get("job"))
+            header |= {"run": f"kv-{job}", "job": job, "rank": cache.get("rank"), "num_ranks": cache.get("num_ranks")}
     wrong = [name for name in ("version", "part", "rank", "num_ranks", "unix_ns") if not is_count(header.get(name))]
     wrong += [name for name, kind in (("run", str), ("state", dict)) if not isinstance(header.get(name), kind)]
     if wrong or not header["rank"] < header["num_ranks"] <= MAX_RANKS:

@@ -31,6 +31,8 @@ class Recorder:
 
     def __init__(self, options: Options, rank: int, num_ranks: int) -> None:
         self.writer = Writer(options, rank, num_ranks)
+        self.lent: dict[str, dict[str, Any]] = {}
+        """Fields that a buffer adds to the next record of an operation that it has carried."""
         # Unlike atexit, this also runs when a worker of multiprocessing ends, and never in a forked child.
         self._close = multiprocessing.util.Finalize(self, self.writer.close, exitpriority=0)
 
@@ -43,7 +45,7 @@ class Recorder:
         activations, prompts, or keys that were made from a prompt.
         """
         record = {"op": op, "start_ns": start_ns - self.writer.origin_ns, "ns": time.monotonic_ns() - start_ns}
-        self.writer.put(members({**record, **outcome_of(outcome), **fields}))
+        self.writer.put(members({**record, **outcome_of(outcome), **self.lent.pop(op, {}), **fields}))
         if isinstance(outcome, BaseException):  # the process may be about to end
             self.writer.wake()
 

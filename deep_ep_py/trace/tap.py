@@ -13,12 +13,15 @@ from torch import Tensor
 
 from deep_ep_py.exchange.high_throughput import Route
 from deep_ep_py.exchange.session import Session
+from deep_ep_py.experts.placement import ByRank, Placement
+from deep_ep_py.experts.routing import PlacedHandle
 from deep_ep_py.trace import calls
 from deep_ep_py.trace.format import members, pack_ids, pack_unchecked_ids
 from deep_ep_py.trace.recorder import Recorder
 
 _MAX_KINDS = 4096
 _MAX_HANDLES = 8192
+_RECORD_THEMSELVES = ("place_experts", "exchange_experts")
 _MEMORY: Any = (ctypes.c_char * (1 << 62)).from_address(0)
 
 Note = tuple[tuple, bytes, Tensor | None, int]
@@ -42,6 +45,7 @@ class Tap:
         # Low-latency handles and receipts go by their id. One that is in use has not given its id to another.
         self._handles: dict[int, tuple[bytes, bytes | None, int]] = {}
         self._receipts: dict[int, bytes] = {}
+        self._placements: dict[int, ByRank] = {}  # as last declared, by layer
         # A route's number is kept on its storage, as autograd hands back other tensors than it was given.
         self._mark = f"_deep_ep_{recorder.writer.series.run}"
         vars(session)["run"] = self.run
@@ -75,7 +79,14 @@ class Tap:
                 more = b'%b,"ids":"%b"' % (more, pack_ids(_raw(ids), ids.itemsize, num_experts))
             template = self._templates[is_async].get(key) or self._new_template(key, is_async)
             self._put(template % (start - self._origin_ns, end - start, *map(sub, after, before), more))
+        elif call in _RECORD_THEMSELVES:
+            self._lend_fields(call, before)
         return result
+
+    def _lend_fields(self, call: str, waited_before: list[int]) -> None:
+        self._num_calls += 1
+        waits = list(map(sub, self._totals(), waited_before))
+        self._recorder.lent[call] = {"call": [self._num_resets, self._num_calls], "wait_ns": waits}
 
     def _new_template(self, key: tuple, is_async: bool) -> bytes:
         """It takes the start, the duration, R waits, and further members."""
@@ -93,7 +104,11 @@ class Tap:
         return b"[%d,%d]" % (self._num_resets, self._num_calls)
 
     def _note_low_latency_dispatch(self, args: tuple, result: tuple) -> Note:
-        number, ids, handles = self._next_number(), args[1], self._handles
+        number, handles, layer = self._next_number(), self._handles, b""
+        if type(args[0]) is Placement:
+            layer = self._note_placement(args[0])
+            args = args[1], result[2].picks.ids, args[3], args[4], args[0].num_ids, *args[6:]
+        ids = args[1]
         if len(handles) > _MAX_HANDLES:
             self._handles = handles = dict(list(handles.items())[_MAX_HANDLES // 2 :])
         handles.pop(id(result[2]), None)  # the newest goes last
@@ -103,16 +118,18 @@ class Tap:
             self._note_receipt(result[3], number)
         key = calls.low_latency_dispatch_key(args)
         if raw is None:
-            return key, b',"call":' + number, ids, args[4]
-        more = b',"call":%b,"ids":"%b"' % (number, pack_ids(raw, ids.itemsize, args[4]))
+            return key, b',"call":' + number + layer, ids, args[4]
+        more = b',"call":%b%b,"ids":"%b"' % (number, layer, pack_ids(raw, ids.itemsize, args[4]))
         return key, more, None, 0
 
     def _note_low_latency_combine(self, args: tuple, result: tuple) -> Note:
-        number, ids = self._next_number(), args[1]
+        number, ids, handle = self._next_number(), args[1], args[3]
+        if type(handle) is PlacedHandle:
+            ids, args = handle.picks.ids, (*args[:3], handle.inner, *args[4:])
         if result[1] is not None:
             self._note_receipt(result[1], number)
         key = calls.low_latency_combine_key(args)
-        if (dispatch := self._handles.get(id(args[3]))) is None:
+        if (dispatch := self._handles.get(id(handle))) is None:
             return key, b',"call":' + number, None, 0
         of, their_ids, num_experts = dispatch
         if their_ids is not None and their_ids == _raw(ids):
@@ -128,12 +145,27 @@ class Tap:
         return calls.HOOK, self._receipts.get(id(args[0]), b""), None, 0
 
     def _note_dispatch(self, args: tuple, result: Any) -> Note:
+        if type(args[1]) is Route:
+            return self._note_on_route(calls.dispatch_key(args), args[1])
+        number, layer = self._next_number(), b""
+        if type(args[0]) is Placement:  # ElasticBuffer's
+            route, layer = result[0].route, self._note_placement(args[0])
+            args = args[1], result[1].ids, args[3], args[0].num_ids, args[5]
+        elif type(route := result[-1]) is not Route:  # Buffer's
+            route = route.route
+            if args[6] is not None:
+                layer = self._note_placement(args[6])
+                args = args[0], route.ids(), args[2], args[6].num_ids, args[5]
+        setattr(route.sent.untyped_storage(), self._mark, number)
         key, ids = calls.dispatch_key(args), args[1]
-        if type(ids) is Route:
-            return self._note_on_route(key, ids)
-        number, made = self._next_number(), result[-1]
-        setattr((made if type(made) is Route else made.route).sent.untyped_storage(), self._mark, number)
-        return key, b',"call":' + number, calls.rank_ids(args[3]) if ids is None else ids, key[-1]
+        return key, b',"call":' + number + layer, calls.rank_ids(args[3]) if ids is None else ids, key[-1]
+
+    def _note_placement(self, placement: Placement) -> bytes:
+        """A dispatch's ids are those of the slots that its tokens went to. This says which experts were in them."""
+        if self._placements.get(layer := placement.layer) is not placement.by_rank:
+            self._placements[layer] = placement.by_rank
+            self._recorder.declare(f"placement {layer}", num_experts=placement.num_experts, slots=placement.by_rank)
+        return b',"layer":%d' % layer
 
     def _note_combine(self, args: tuple, result: tuple) -> Note:
         return self._note_on_route(calls.combine_key(args), args[1])
@@ -154,7 +186,11 @@ class Tap:
     def _record_failure(self, call: str, args: tuple, start: int, error: BaseException) -> None:
         before, self._waited = self._waited, self._totals()
         fields: dict[str, Any] = {"wait_ns": list(map(sub, self._waited, before))}
+        if call in _RECORD_THEMSELVES:
+            self._recorder.lent[call] = fields
+            return
         with contextlib.suppress(Exception):  # the arguments may be anything
+            args = args[type(args[0]) is Placement :]
             fields |= calls.fields_of(calls.KEYS[call](args))
             if (ids := args[1]).is_cpu and ids.shape == (fields["tokens"], fields["topk"]):
                 fields["ids"] = pack_unchecked_ids(ids.long().numpy(), fields["experts"]).decode()

@@ -1,7 +1,6 @@
 """`deep-ep trace replay`"""
 
 import dataclasses
-import os
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -12,13 +11,11 @@ import torch
 from deep_ep_py import launch
 from deep_ep_py.options import Options
 from deep_ep_py.progress import progress_bar
-from deep_ep_py.text import Table, count, duration, printable, rate
+from deep_ep_py.text import Table, count, duration, rate
 from deep_ep_py.trace.latencies import Latencies
-from deep_ep_py.trace.reader import BAD_VALUE, Problems, Run, TraceError, find_runs
-from deep_ep_py.trace.replay.player import Player
+from deep_ep_py.trace.reader import Problems, blaming, find_runs, size_of
+from deep_ep_py.trace.replay import mooncake, player, transfers
 from deep_ep_py.trace.replay.stage import Settings, Stage
-
-_MAX_LOCAL_RANKS = 64
 
 
 def replay(
@@ -28,52 +25,47 @@ def replay(
     is_paced: bool = False,
     is_checked: bool = True,
     device: str | None = None,
+    cache_shape: mooncake.CacheShape | None = None,
     **overrides: Any,
 ) -> bool:
-    """Repeats each run in `source`, and prints how it went. Returns whether every result was right.
+    """Repeats each run in `source`, or a Mooncake trace, and prints how it went. Returns whether all was right.
 
     `overrides` are settings of `Options`. They win over `DEEP_EP_*` variables, which win over what was recorded.
     """
     options = Options.load(**{"trace_dir": None, **overrides})
+
+    def settle(about: Any) -> Settings:
+        """The recorded link and kernels hold only on the recorded kind of device."""
+        about = about if isinstance(about, dict) else {}
+        place = device or ("cuda" if about.get("device") == "cuda" and torch.cuda.device_count() else "cpu")
+        names = [name for name in ("kernels", "link") if name not in overrides and getattr(options, name) == "auto"]
+        recorded = {name: about.get(name, "auto") for name in names if place == about.get("device")}
+        chosen = dataclasses.replace(options, **recorded)
+        return Settings(options=chosen, device=place, is_paced=is_paced, is_checked=is_checked)
+
+    if mooncake.is_mooncake(source):
+        args = source, cache_shape or mooncake.CacheShape()
+        return _perform(f"Mooncake trace {source}", mooncake.play, args, 2, size_of(source), settle({}))
+
     problems, is_right = Problems(), True
-    for run in find_runs(source, problems, only):
+    runs = find_runs(source, problems, only)
+    for run in runs:
         if missing := run.missing_ranks():
             problems.add(*missing)
-        if run.num_ranks > _MAX_LOCAL_RANKS and not launch.is_under_torchrun():
-            raise TraceError(f"Run {run.name} has {run.num_ranks} ranks. Above {_MAX_LOCAL_RANKS}, use torchrun.")
-        about = _first_state(run)
-        settings = _settle(about.get("buffer", {}), options, device, overrides)
-        settings = dataclasses.replace(settings, is_paced=is_paced, is_checked=is_checked)
-        is_right &= _perform(f"Run {run.name}", _play_run, (run, about), run.num_ranks, run.num_bytes, settings)
-    _say(*problems.lines())
+        title, state = f"Run {run.name}", run.first.state
+        with blaming(run.first.start, "use the recorded settings"):
+            settings = settle(state.get("kv_cache") or state.get("buffer"))
+        if run.job is not None:
+            for pairing in transfers.pairings(run, runs):
+                is_right &= _perform(
+                    title, transfers.play, (pairing,), sum(pairing.sizes), run.first.num_bytes, settings
+                )
+        elif "buffer" in state:
+            is_right &= _perform(title, player.play, (run,), run.num_ranks, run.num_bytes, settings)
+        else:
+            problems.add(run.first.start, "the run is left out, as it declares neither a buffer nor a KV cache")
+    launch.say(*problems.lines())
     return is_right
-
-
-def _first_state(run: Run) -> dict[str, Any]:
-    states = {}
-    for record in run.series[min(run.series)].records(Problems()):
-        if record["op"] != "state":
-            break
-        if isinstance(record.get("name"), str) and isinstance(record.get("value"), dict):
-            states[record["name"]] = record["value"]
-    return states
-
-
-def _settle(about: dict[str, Any], options: Options, device: str | None, overrides: dict[str, Any]) -> Settings:
-    """The recorded link and kernels hold only on the recorded kind of device."""
-    device = device or ("cuda" if about.get("device") == "cuda" and torch.cuda.device_count() else "cpu")
-    names = [name for name in ("kernels", "link") if name not in overrides and getattr(options, name) == "auto"]
-    if device == about.get("device"):
-        options = dataclasses.replace(options, **{name: about.get(name, "auto") for name in names})
-    return Settings(options=options, device=device)
-
-
-def _play_run(stage: Stage, on_read: Callable[[int], object], run: Run, about: dict[str, Any]) -> None:
-    try:
-        player = Player(stage, run, about["buffer"])
-    except BAD_VALUE as error:
-        raise TraceError(f"{run.series[min(run.series)].start}: cannot build the recorded buffer: {error}") from None
-    player.play(on_read)
 
 
 def _perform(title: str, play: Callable, args: tuple, num_ranks: int, num_bytes: int, settings: Settings) -> bool:
@@ -81,14 +73,13 @@ def _perform(title: str, play: Callable, args: tuple, num_ranks: int, num_bytes:
     results = launch.on_ranks(_on_rank, (play, args, num_bytes, settings), num_ranks, settings.device, timeout_secs)
     kernels = "Triton" if settings.device == "cuda" or settings.options.kernels == "triton" else "native"
     pace = "at the recorded pace" if settings.is_paced else "at full speed"
-    about = f"{count(num_ranks, 'rank')} on {settings.device}", f"{kernels} kernels", *results[0]["notes"], pace
-    _say(f"== {title}", ", ".join(about), _comparison(results), *_remarks(results, settings), "")
+    links = " and ".join(sorted({link for result in results for link in result["links"]})) or "no link"
+    about = f"{count(num_ranks, 'rank')} on {settings.device}, {kernels} kernels, over {links}, {pace}"
+    launch.say(f"== {title}", about, _comparison(results), *_remarks(results, settings), "")
     return not any(result["num_wrong"] for result in results)
 
 
 def _on_rank(play: Callable, args: tuple, num_bytes: int, settings: Settings) -> dict[str, Any]:
-    if settings.device == "cpu" and settings.options.kernels == "triton":
-        os.environ["TRITON_INTERPRET"] = "1"
     stage = Stage(settings)
     with progress_bar(num_bytes, stage.rank == 0) as bar:
         play(stage, bar.update, *args)
@@ -127,14 +118,9 @@ def _remarks(results: list[dict[str, Any]], settings: Settings) -> list[str]:
             lines.append(
                 f"Rank {rank} has no record of {count(result['stand_ins'], 'call')}, and sent no tokens there."
             )
-        lines += result["wrong"][:10]
+        lines += result["remarks"] + result["wrong"][:10]
     if settings.is_paced:
         lines.append(f"The replay fell at most {duration(max(result['lag_ns'] for result in results))} behind.")
     num_checks, num_wrong = (sum(result[name] for result in results) for name in ("num_checks", "num_wrong"))
     verdict = f"{num_wrong:,} WRONG" if num_wrong else "all right"
     return [*lines, f"Checked {count(num_checks, 'result')}: {verdict}." if num_checks else "No result was checked."]
-
-
-def _say(*items: str | Table) -> None:
-    if items and launch.is_first_rank():
-        print(*(item if isinstance(item, Table) else printable(item) for item in items), sep="\n", flush=True)

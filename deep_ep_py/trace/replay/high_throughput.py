@@ -15,7 +15,7 @@ from deep_ep_py.trace.replay.turn import Turn
 
 
 def dispatch(turn: Turn, routing: Routing) -> Any:
-    fields, buffer, ids = turn.fields, turn.buffer, turn.ids(routing.ids[routing.mine])
+    fields, buffer, ids = turn.fields, turn.buffer, turn.ids(routing.ids[routing.mine], turn.fields)
     worst, keywords = fields.get("worst_tokens"), {"expert_alignment": fields.get("alignment", 1), "topk_idx": ids}
     if isinstance(buffer, ElasticBuffer):
         keywords |= {"num_experts": routing.num_experts, "do_expand": turn.flag("expand"), "do_cpu_sync": worst is None}

@@ -22,7 +22,7 @@ def dispatch(turn: Turn, routing: Routing) -> Any:
     received, counts, handle, _, hook = turn.run(
         turn.buffer.low_latency_dispatch,
         samples.rows_of(table, turn.seed + routing.mine),
-        turn.ids(routing.ids[routing.mine]),
+        turn.ids(routing.ids[routing.mine], turn.fields),
         max_tokens,
         routing.num_experts,
         use_fp8=cast != "none",
@@ -65,7 +65,7 @@ def combine(turn: Turn, routing: Routing, handle: Any, origin: Record) -> None:
     combined, _, hook = turn.run(
         turn.buffer.low_latency_combine,
         rows,
-        turn.ids(ids),
+        turn.ids(ids, origin),
         turn.floats(weights),
         handle,
         use_logfmt=turn.flag("logfmt"),

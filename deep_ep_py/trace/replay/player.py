@@ -1,7 +1,7 @@
 """Repeats a buffer's calls."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +12,8 @@ from deep_ep_py.exchange.checks import check_int
 from deep_ep_py.launch import world
 from deep_ep_py.layout import MAX_EXPERTS, MAX_ROWS, MAX_TOPK
 from deep_ep_py.trace.format import unpack_ids
-from deep_ep_py.trace.reader import BAD_VALUE, Record, Run, TraceError
-from deep_ep_py.trace.replay import high_throughput, low_latency
+from deep_ep_py.trace.reader import Record, Run, TraceError, blaming
+from deep_ep_py.trace.replay import experts, high_throughput, low_latency
 from deep_ep_py.trace.replay.samples import Routing
 from deep_ep_py.trace.replay.stage import Stage
 from deep_ep_py.trace.replay.steps import Call, Number, number_of, steps
@@ -45,7 +45,7 @@ class Player:
         else:
             sizes = about["num_nvl_bytes"], about["num_rdma_bytes"]
             self._buffer = Buffer(world(), *sizes, enable_shrink=about.get("enable_shrink", False), **keywords)
-        stage.notes.append(f"over {' and '.join(sorted(set(self._buffer.stats()['links'])))}")
+        stage.links.update(link for rank, link in enumerate(self._buffer.stats()["links"]) if rank != stage.rank)
         # The ranks opened their logs together. Only on one host do their clocks tell how closely.
         is_one_host = len({series.host for series in run.series.values()}) == 1
         self._origins = {rank: series.unix_ns * is_one_host for rank, series in run.series.items()}
@@ -81,8 +81,8 @@ class Player:
         stage, op = self._stage, call.any["op"]
         if other := next((record for record in call.records.values() if record["op"] != op), None):
             raise TraceError(f"{other['at']}: the call is {other['op']}, but {op} in {call.any['at']}.")
-        if any(record["outcome"] != "ok" for record in call.records.values()):
-            stage.left_out[f"{op} in a CUDA graph"] += stage.rank in call.records
+        if outcome := next((each["outcome"] for each in call.records.values() if each["outcome"] != "ok"), None):
+            stage.left_out[f"{op} that ended as {outcome}"] += stage.rank in call.records
             return
         turn = self._turn(call, is_timed=True)
         if op in _MEETINGS:
@@ -90,6 +90,8 @@ class Player:
             if op == "low_latency_clean_mask_buffer":
                 self._handles.clear()
             turn.run(getattr(self._buffer, op), *[0, 0, 0] * (op == "clean_low_latency_buffer"))
+        elif op in ("place_experts", "exchange_experts"):
+            (experts.place if op == "place_experts" else experts.exchange)(turn)
         elif op == "low_latency_dispatch" or (op == "dispatch" and not call.any.get("repeat")):
             self._remember(call)
             self._dispatch(call, turn)
@@ -166,16 +168,15 @@ class Player:
             self._hooks.pop(next(iter(self._hooks))).run_hook(None)
 
 
+def play(stage: Stage, on_read: Callable[[int], object], run: Run) -> None:
+    with blaming(run.first.start, "build the recorded buffer"):
+        player = Player(stage, run, run.first.state["buffer"])
+    player.play(on_read)
+
+
+def _blaming(record: Record) -> AbstractContextManager:
+    return blaming(record["at"], f"repeat this {record['op']}")
+
+
 def _chars(call: Call) -> int:
     return sum(len(record.get("ids", "")) for record in call.records.values())
-
-
-@contextlib.contextmanager
-def _blaming(record: Record) -> Iterator[None]:
-    try:
-        yield
-    except TraceError:
-        raise
-    except BAD_VALUE as error:
-        cause = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise TraceError(f"{record['at']}: cannot repeat this {record['op']}: {cause}") from error

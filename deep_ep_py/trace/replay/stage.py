@@ -1,5 +1,6 @@
 """When a repeated operation starts, how long it takes, and whether its result is right."""
 
+import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -10,11 +11,13 @@ import torch
 import torch.distributed as dist
 
 from deep_ep_py.elastic import ElasticBuffer
-from deep_ep_py.launch import world
+from deep_ep_py.launch import is_under_torchrun, world
 from deep_ep_py.options import Options
+from deep_ep_py.text import size
 from deep_ep_py.trace.latencies import Latencies
 from deep_ep_py.trace.reader import Place, Problems, Record
 
+_SHARED_BYTES = 128
 _SPIN_NS = 300_000  # a sleep may overshoot by about this much
 Result = TypeVar("Result")
 
@@ -35,24 +38,43 @@ class Stage:
         self.device = (
             torch.device("cuda", torch.cuda.current_device()) if settings.device == "cuda" else torch.device("cpu")
         )
+        if settings.device == "cpu" and settings.options.kernels == "triton":
+            os.environ["TRITON_INTERPRET"] = "1"
         self.problems, self.wrong = Problems(), Problems()
         self.left_out: Counter[str] = Counter()
         self.stand_ins = 0
         """The calls in which this rank took part with no record of its own."""
-        self.notes: list[str] = []
+        self.links: set[str] = set()
+        self.remarks: list[str] = []
         self._times: dict[str, dict[str, Latencies]] = defaultdict(lambda: defaultdict(Latencies))
         self._bytes: Counter[str] = Counter()
         self._num_checks = self._lag_ns = 0
         self._offset_ns: int | None = None
         # Its barrier lets the ranks go within a microsecond of each other. gloo's takes longer than a small call.
         options = Options(timeout_secs=settings.options.timeout_secs)
-        self._gate = ElasticBuffer(world(), 1 << 16, device="cpu", options=options)
+        self._gate = ElasticBuffer(world(), 1 << 20, device="cpu", options=options)
+
+    def meet(self) -> None:
+        self._synchronize()
+        self._gate.barrier()
+
+    def share(self, text: str, source: int) -> str:
+        """Rank `source`'s short `text`. Like `meet`, it lets all ranks go at once."""
+        row = torch.tensor([list(text.encode().ljust(_SHARED_BYTES))], dtype=torch.uint8)
+        everyone = torch.arange(self.num_ranks)[None]
+        rows: Any = self._gate.dispatch(row, everyone, num_experts=self.num_ranks)[0]
+        return rows[source].numpy().tobytes().decode().rstrip()
+
+    def check_memory(self, num_bytes: int) -> None:
+        """A log from a cluster may ask for more than this host has. `num_bytes` is for all ranks."""
+        has = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if self.settings.device == "cpu" and num_bytes > has and not is_under_torchrun():
+            raise ValueError(f"the ranks need {size(num_bytes)} of memory, but this host has {size(has)}")
 
     def line_up(self, first_ns: int) -> None:
         """Keeps one rank's checking out of another's times. `first_ns` is when the recorded operation began."""
         if not self.settings.is_paced or self._offset_ns is None:
-            self._synchronize()
-            self._gate.barrier()
+            self.meet()
             self._offset_ns = time.monotonic_ns() - first_ns
 
     def await_turn(self, start_ns: int) -> None:
@@ -98,7 +120,8 @@ class Stage:
             "problems": self.problems.lines(),
             "left_out": self.left_out,
             "stand_ins": self.stand_ins,
-            "notes": self.notes,
+            "remarks": self.remarks,
+            "links": sorted(self.links),
             "lag_ns": self._lag_ns,
         }
 

@@ -60,8 +60,8 @@ class Turn:
         size = check_int(width, self.fields[width], 1, MAX_HIDDEN)
         return samples.table(size, _DTYPES[self.fields[dtype]], self.stage.device)
 
-    def ids(self, ids: np.ndarray) -> Tensor:
-        return samples.indices(ids, self.stage.device).to(ID_DTYPES[self.fields.get("id_dtype") == "int32"])
+    def ids(self, ids: np.ndarray, dispatch: Record) -> Tensor:
+        return samples.indices(ids, self.stage.device).to(ID_DTYPES[dispatch.get("id_dtype") == "int32"])
 
     def floats(self, values: np.ndarray) -> Tensor:
         return samples.indices(values, self.stage.device).to(torch.float32)

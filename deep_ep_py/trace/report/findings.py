@@ -34,7 +34,7 @@ def sections(summary: Summary) -> Iterator[Section]:
         yield _waiting(summary)
     for load in summary.loads.values():
         if load.by_expert().any():
-            yield _skew(load, summary.run.num_ranks)
+            yield _skew(load, summary.rank_load(load.num_experts))
     yield from _transfers(summary, "KV transfers", "kv")
     yield from _transfers(summary, "Expert moves", "expert")
     if summary.failures:
@@ -84,14 +84,15 @@ def _waiting(summary: Summary) -> Section:
     return Section("Waiting", [verdict, Table(["rank", "others waited", "it waited"], rows)], WaitMatrix(summary.waits))
 
 
-def _skew(load: ExpertLoad, num_ranks: int) -> Section:
-    picks, by_rank = load.by_expert(), load.by_rank(num_ranks)
+def _skew(load: ExpertLoad, by_rank: np.ndarray) -> Section:
+    picks = load.by_expert()
     busiest = np.argsort(-picks, kind="stable")[:_NUM_BUSIEST]
     verdict = (
         f"Expert {busiest[0]} has {picks.max() / picks.mean():.2f} times the mean load, and "
-        f"{np.count_nonzero(picks == 0):,} of {load.num_experts:,} experts have none. "
-        f"With experts in order, rank {by_rank.argmax()} has {by_rank.max() / by_rank.mean():.2f} times the mean."
+        f"{np.count_nonzero(picks == 0):,} of {load.num_experts:,} experts have none."
     )
+    if by_rank.any():
+        verdict += f" Rank {by_rank.argmax()} receives {by_rank.max() / by_rank.mean():.2f} times the mean of picks."
     rows = [[str(expert), f"{picks[expert]:,}", f"{picks[expert] / picks.sum():.1%}"] for expert in busiest]
     return Section("Expert skew", [verdict, Table(["expert", "picks", "share"], rows)], load)
 
@@ -109,4 +110,4 @@ def _transfers(summary: Summary, title: str, word: str) -> Iterator[Section]:
         if word in name and each.num_bytes
     ]
     if rows:
-        yield Section(title, [Table(["operation", "ok", "bytes", "rate while moving", "rate over the run"], rows)])
+        yield Section(title, [Table(["operation", "ok", "bytes", "rate of one", "rate over the run"], rows)])

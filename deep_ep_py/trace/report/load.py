@@ -9,6 +9,15 @@ _BATCH_PICKS = 1 << 16
 _BATCH_CALLS = 1024
 
 
+def experts_in_slots(slots: list[list[int]], num_ids: int, num_experts: int) -> np.ndarray:
+    """For each id under a placement, and one more for no pick, the expert in that slot; or E for none."""
+    experts = np.full(num_ids + 1, num_experts, np.uint32)
+    for rank, held in enumerate(slots):
+        first = experts_of(rank, len(slots), num_ids).start
+        experts[first : first + len(held)] = [each if 0 <= each < num_experts else num_experts for each in held]
+    return experts
+
+
 class ExpertLoad:
     """Periods double in length whenever the run has outgrown `MAX_PERIODS` of them."""
 
@@ -41,7 +50,6 @@ class ExpertLoad:
         return self.by_period()[1].sum(0)
 
     def by_rank(self, num_ranks: int) -> np.ndarray:
-        """As the experts lie with no placement."""
         totals = self.by_expert()
         owned = (experts_of(rank, num_ranks, self.num_experts) for rank in range(num_ranks))
         return np.array([totals[experts.start : experts.stop].sum() for experts in owned])

@@ -6,18 +6,20 @@ from dataclasses import dataclass, field
 from operator import add
 from typing import NamedTuple
 
+import numpy as np
+
 from deep_ep_py.exchange.checks import check_int
 from deep_ep_py.layout import MAX_EXPERTS
 from deep_ep_py.trace.format import stored_ids
 from deep_ep_py.trace.latencies import Latencies
 from deep_ep_py.trace.reader import BAD_VALUE, Problems, Record, Run
-from deep_ep_py.trace.report.load import ExpertLoad
+from deep_ep_py.trace.report.load import ExpertLoad, experts_in_slots
 
 _MAX_NAMES = 64  # of operations, and of outcomes
 _MAX_EXPERT_COUNTS = 8
 _MAX_FAILURES = 10
 _NO_PICKS = {"by_rank", "repeat"}  # the ids of such a dispatch are ranks, or have been counted
-_STANDS_OUT = 1.5  # times the wait for any other rank
+_STANDS_OUT = 2  # times the wait for any other rank
 _MATTERS = 0.05  # of the time that the other ranks spent in calls
 
 
@@ -49,7 +51,8 @@ class Summary:
         self.waits = {rank: [0] * run.num_ranks for rank in run.series}
         """Nanoseconds that each rank with a log waited for each rank."""
         self.failures: list[tuple[int, Record]] = []
-        self.buffer: dict = {}
+        self._placements: dict[str, dict] = {}
+        self._slot_loads: dict[tuple[int, int], ExpertLoad] = {}  # by the numbers of experts and of ids
         self.num_records = self.num_dropped = 0
         self._longest: Counter[int] = Counter()
         self._num_waits: Counter[int] = Counter()
@@ -62,8 +65,9 @@ class Summary:
             if record["op"] == "dropped":
                 self.num_dropped += check_int("count", record["count"], 0, 1 << 63)
             elif record["op"] == "state":
-                if record["name"] == "buffer":
-                    self.buffer = dict(record["value"])
+                if record["name"].startswith("placement "):
+                    value = record["value"]
+                    self._placements[record["name"]] = {"num_experts": value["num_experts"], "slots": value["slots"]}
             else:
                 self._add_operation(rank, record)
         except BAD_VALUE as error:
@@ -95,13 +99,24 @@ class Summary:
                 self._longest[waits.index(longest)] += waits.index(longest) != rank
                 self._num_waits[rank] += 1
         if "ids" in record and outcome == "ok" and name.endswith("dispatch") and not _NO_PICKS & record.keys():
-            num_experts = record["experts"]
-            if num_experts not in self.loads and len(self.loads) >= _MAX_EXPERT_COUNTS:
-                return
-            ids = stored_ids(record["ids"], record["tokens"] * record["topk"])
-            if num_experts not in self.loads:
-                self.loads[num_experts] = ExpertLoad(check_int("experts", num_experts, 1, MAX_EXPERTS))
-            self.loads[num_experts].add(start, ids)
+            self._add_picks(record)
+
+    def _add_picks(self, record: Record) -> None:
+        ids = picks = stored_ids(record["ids"], record["tokens"] * record["topk"])
+        num_ids = num_experts = record["experts"]
+        if "layer" in record:
+            placement = self._placements[f"placement {record['layer']}"]
+            if "experts" not in placement or len(placement["experts"]) != num_ids + 1:
+                sizes = (check_int("experts", size, 1, MAX_EXPERTS) for size in (num_ids, placement["num_experts"]))
+                placement["experts"] = experts_in_slots(placement["slots"], *sizes)
+            num_experts, picks = placement["num_experts"], placement["experts"].take(ids, mode="clip")
+        _add_to(self._slot_loads, (num_experts, num_ids), num_ids, 0, ids)
+        _add_to(self.loads, num_experts, num_experts, record["start_ns"], picks)
+
+    def rank_load(self, num_experts: int) -> np.ndarray:
+        """The picks that went to each rank, in the dispatches over that many experts."""
+        loads = (load for (each, _), load in self._slot_loads.items() if each == num_experts)
+        return sum((load.by_rank(self.run.num_ranks) for load in loads), np.zeros(self.run.num_ranks, np.int64))
 
     @property
     def span_ns(self) -> float:
@@ -122,3 +137,11 @@ class Summary:
             return None
         num_waits = self._num_waits.total() - self._num_waits[rank]
         return Straggler(rank, longest, longest / sum(totals), self._longest[rank] / num_waits)
+
+
+def _add_to(loads: dict, key: object, num_experts: int, start_ns: int, ids: np.ndarray) -> None:
+    if key not in loads:
+        if len(loads) >= _MAX_EXPERT_COUNTS:
+            return
+        loads[key] = ExpertLoad(check_int("experts", num_experts, 1, MAX_EXPERTS))
+    loads[key].add(start_ns, ids)
