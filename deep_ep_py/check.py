@@ -64,7 +64,7 @@ def _on_rank(settings: Settings) -> dict[str, Any]:
         is_shared = any(launch.gather(any("NVSHMEM" in link for link in stats["links"])))
         speeds = list(_speeds(stage, buffer if is_shared else None))
     found = {"host": socket.gethostname(), "setup": _setup(stage), "links": stats["links"], "speeds": speeds}
-    return stage.finish() | found | {"reasons": stats.get("reasons", [])}
+    return stage.finish() | found | {"reasons": stats["reasons"]}
 
 
 def _buffer(group: dist.ProcessGroup, stage: Stage) -> Buffer:

@@ -78,7 +78,7 @@ def _waiting(summary: Summary) -> Section:
     totals = summary.waited_for()
     worst = sorted(range(len(totals)), key=lambda rank: -totals[rank])[:8]
     rows = [
-        [str(rank), duration(totals[rank]), duration(sum(summary.waits[rank])) if rank in summary.waits else "no log"]
+        [str(rank), duration(totals[rank]), duration(summary.idle_ns[rank]) if rank in summary.waits else "no log"]
         for rank in worst
     ]
     return Section("Waiting", [verdict, Table(["rank", "others waited", "it waited"], rows)], WaitMatrix(summary.waits))

@@ -50,6 +50,8 @@ class Summary:
         self.loads: dict[int, ExpertLoad] = {}
         self.waits = {rank: [0] * run.num_ranks for rank in run.series}
         """Nanoseconds that each rank with a log waited for each rank."""
+        self.idle_ns: Counter[int] = Counter()
+        """How long each rank waited. It waits for several at once, so this is less than the sum of its row."""
         self.failures: list[tuple[int, Record]] = []
         self._placements: dict[str, dict] = {}
         self._slot_loads: dict[tuple[int, int], ExpertLoad] = {}  # by the numbers of experts and of ids
@@ -98,6 +100,7 @@ class Summary:
                 self.waits[rank] = list(map(add, self.waits[rank], waits))
                 self._longest[waits.index(longest)] += waits.index(longest) != rank
                 self._num_waits[rank] += 1
+                self.idle_ns[rank] += longest
         if "ids" in record and outcome == "ok" and name.endswith("dispatch") and not _NO_PICKS & record.keys():
             self._add_picks(record)
 
