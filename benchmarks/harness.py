@@ -34,12 +34,22 @@ def _start_gloo(**keywords):
     os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
+def is_under_mpi():
+    return bool({"PMI_RANK", "PMIX_RANK"} & os.environ.keys())
+
+
+def find_mpiexec():
+    path = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    return path or sys.exit('mpiexec is missing. Run `pip install ".[bench]"`, or use torchrun to leave out MPI.')
+
+
 class Ranks:
     """Joins the ranks that torchrun started. Without torchrun, it starts the script again under mpiexec."""
 
     def __init__(self, args):
         self.args, self.comm = args, None
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("UCX_NET_DEVICES", "lo")
         if "RANK" in os.environ:
             _start_gloo()
         else:
@@ -55,12 +65,8 @@ class Ranks:
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
 
     def _join_mpi(self, num_ranks):
-        if not {"PMI_RANK", "PMIX_RANK"} & os.environ.keys():
-            mpiexec = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-            if mpiexec is None:
-                sys.exit(
-                    'mpiexec is missing. Run `pip install ".[bench]"`, or use torchrun to leave out the MPI peers.'
-                )
+        if not is_under_mpi():
+            mpiexec = find_mpiexec()
             os.execv(mpiexec, [mpiexec, "-n", str(num_ranks), sys.executable, *sys.argv])
         from mpi4py import MPI
 
@@ -103,7 +109,8 @@ class Ranks:
         dist.barrier()
         dist.destroy_process_group()
         if self.rank == 0:
-            print_table(results)
+            if results:
+                print_table(results)
             for what, measured, least in targets:
                 print(f"{'met   ' if measured >= least else 'MISSED'} {what}: {measured:.2f} (target {least})")
             if self.args.json:

@@ -3,6 +3,8 @@
 python benchmarks/high_throughput.py
 """
 
+import functools
+
 import harness
 import numpy as np
 import peers
@@ -24,8 +26,11 @@ def memory_copy(num_bytes, device):
     return lambda _: np.copyto(to.numpy(), source.numpy())
 
 
-def contenders(ranks, transports, shape, num_tokens):
-    """The experts' work is left out: each combine returns the rows that its dispatch brought."""
+def contenders(ranks, transports, shape, num_tokens, links=None):
+    """The experts' work is left out: each combine returns the rows that its dispatch brought.
+
+    `links` maps names to values of `link=`, whose forward trips then take the place of our other contenders.
+    """
     device, num_experts = ranks.device, shape.num_experts
     routings = [(i.to(device), w.to(device)) for i, w in workloads.random_routings(shape, num_tokens, NUM_ROUTINGS)]
     x = torch.randn(num_tokens, shape.hidden, dtype=torch.bfloat16, device=device)
@@ -34,13 +39,13 @@ def contenders(ranks, transports, shape, num_tokens):
     elastic = ElasticBuffer(dist.group.WORLD, hidden=shape.hidden, device=device, prefer_overlap_with_compute=False)
     config = Config(elastic.get_theoretical_num_sms(num_experts, shape.num_topk))
 
-    def dispatch(index):
+    def dispatch(index, buffer=buffer):
         ids, weights = routings[index % NUM_ROUTINGS]
         per_rank, _, per_expert, in_rank, _ = buffer.get_dispatch_layout(ids, num_experts)
         return buffer.dispatch(x, None, per_rank, None, in_rank, per_expert, ids, weights, config=config)
 
-    def forward(index):
-        recv_x, recv_ids, _, counts, handle, _ = dispatch(index)
+    def forward(index, buffer=buffer):
+        recv_x, recv_ids, _, counts, handle, _ = dispatch(index, buffer)
         return recv_x, recv_ids, counts, buffer.combine(recv_x, handle, config=config)[0]
 
     _, _, recv_weights, _, cached, _ = dispatch(0)
@@ -66,6 +71,9 @@ def contenders(ranks, transports, shape, num_tokens):
     if x.nbytes > MOST_COMPARED_BYTES:
         return found
     found["ElasticBuffer, expanded"] = lambda index: forward_elastic(index, True)
+    if links:
+        buffers = {name: Buffer(dist.group.WORLD, num_bytes, device=device, link=link) for name, link in links.items()}
+        found = {name: functools.partial(forward, buffer=each) for name, each in buffers.items()}
     for name, transport in transports.items():
         found[name] = forward_by(peers.HighThroughputPeer(transport, ranks.rank, ranks.size, shape))
     return found | {"memory copy": memory_copy(2 * (x.nbytes + len(recv_weights) * x[0].nbytes), device)}

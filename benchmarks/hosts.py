@@ -81,6 +81,14 @@ def run_on_hosts(ranks_per_host, arguments, timeout_secs, use_namespaces, **pope
         return [agent.wait(deadline - time.monotonic()) for agent in agents]
 
 
+def run_mpi_on_hosts(mpiexec, count, program, use_namespaces):
+    """Runs `program` as one MPI rank on each host, with MPI on TCP. Returns the exit code."""
+    with contextlib.ExitStack() as stack:
+        commands, _, _ = _bridged_hosts(stack, count) if use_namespaces else _loopback_hosts(count)
+        ranks = [word for command in commands for word in (":", "-n", "1", *command, *program)]
+        return subprocess.run([mpiexec, *ranks[1:]], env=os.environ | {"MPIR_CVAR_NOLOCAL": "1"}).returncode
+
+
 def _end(agent, how):
     """A PID namespace takes its processes with it. Without one, the agent has to end its own ranks."""
     if agent.poll() is None:

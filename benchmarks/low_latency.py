@@ -4,6 +4,8 @@ python benchmarks/low_latency.py                 all shapes, beside gloo and MPI
 torchrun --nproc-per-node 2 benchmarks/low_latency.py --shapes deepseek-v3      without MPI
 """
 
+import functools
+
 import harness
 import numpy as np
 import peers
@@ -49,7 +51,8 @@ def limits(ranks, shape, routings):
     return found
 
 
-def measure(ranks, transports, shape, routings):
+def measure(ranks, transports, shape, routings, links=None):
+    """`links` maps contenders' names to values of `link=`."""
     routings = [(ids.to(ranks.device), weights.to(ranks.device)) for ids, weights in routings]
     num_tokens, num_experts = len(routings[0][0]), shape.num_experts
     max_tokens = max(128, num_tokens)
@@ -58,9 +61,12 @@ def measure(ranks, transports, shape, routings):
     y[:] = torch.randn_like(y[0])
     y *= torch.linspace(0.5, 1, len(y)).to(y)[:, None, None]
     num_bytes = Buffer.get_low_latency_rdma_size_hint(max_tokens, shape.hidden, ranks.size, num_experts)
-    buffer = Buffer(dist.group.WORLD, num_rdma_bytes=num_bytes, low_latency_mode=True, device=ranks.device)
+    buffers = {
+        name: Buffer(dist.group.WORLD, num_rdma_bytes=num_bytes, low_latency_mode=True, device=ranks.device, link=link)
+        for name, link in (links or {"deep_ep_py": None}).items()
+    }
 
-    def ours(index, sums_early=False):
+    def ours(buffer, index, sums_early=False):
         ids, weights = routings[index % len(routings)]
         recv_x, counts, handle, _, _ = buffer.low_latency_dispatch(
             x, ids, max_tokens, num_experts, topk_weights=weights if sums_early else None
@@ -73,14 +79,15 @@ def measure(ranks, transports, shape, routings):
             recv_x, counts, handle = peer.dispatch(x, ids)
             return recv_x, counts, peer.combine(y, ids, weights, handle)
 
-        check(ours(0), trip(0))
+        for buffer in buffers.values():
+            check(ours(buffer, 0), trip(0))
         return trip
 
-    contenders = {"deep_ep_py": ours, "summing early": lambda index: ours(index, True)}
+    contenders = {name: functools.partial(ours, buffer) for name, buffer in buffers.items()}
+    contenders["summing early"] = functools.partial(ours, next(iter(buffers.values())), sums_early=True)
     for name, transport in transports.items():
         contenders[name] = theirs(peers.LowLatencyPeer(transport, ranks.rank, ranks.size, shape, max_tokens, x.device))
-    with buffer:
-        return ranks.time(contenders | limits(ranks, shape, routings))
+    return ranks.time(contenders | limits(ranks, shape, routings))
 
 
 def main():
