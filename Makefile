@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 CXX_FILES := $(shell find csrc -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test lint format bench
+.PHONY: demo test lint format bench sanitize
 
 demo: $(VENV)/built
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 benchmarks/low_latency.py \
@@ -27,6 +27,18 @@ format: $(VENV)/dev
 
 bench: $(VENV)/dev
 	$(BIN)/python benchmarks/low_latency.py
+
+# Tests a copy of the C++ that is built with the address and undefined-behaviour sanitizers.
+SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -g1
+sanitize: $(VENV)/dev
+	$(BIN)/pip install -q "setuptools>=77" pybind11
+	rm -rf build/sanitized && mkdir -p build/sanitized
+	cp -r benchmarks csrc deep_ep_py examples tests LICENSE README.md pyproject.toml setup.py build/sanitized
+	cd build/sanitized && CFLAGS="$(SANITIZE)" CXXFLAGS="$(SANITIZE)" LDFLAGS="$(SANITIZE)" \
+		$(abspath $(BIN))/python setup.py -q build_ext --inplace --force
+	cd build/sanitized && PYTHONPATH=$$PWD ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(abspath $(BIN))/pytest -q -m native -k "not test_memory"
 
 $(VENV)/base:
 	$(PYTHON) -m venv $(VENV)

@@ -43,12 +43,12 @@ def _only(interface):
     return [f"GLOO_SOCKET_IFNAME={interface}", f"UCX_NET_DEVICES={interface}", "UCX_TLS=tcp"]
 
 
-def _bridged_hosts(stack, count):
-    """Returns, for each host, the start of a command that runs on it; and the first host's address and a port."""
+def bridged_namespaces(stack, count):
+    """Returns their names. Each has an `eth0`, and they last until `stack` closes."""
     prefix = f"deep-ep-{secrets.token_hex(4)}"
     switch = stack.enter_context(_namespace(prefix))
     _ip("-n", switch, "link", "add", "bridge0", "up", "type", "bridge")
-    commands = []
+    names = []
     for index in range(count):
         host = stack.enter_context(_namespace(f"{prefix}-{index}"))
         _ip("-n", switch, "link", "add", f"port{index}", "type", "veth", "peer", "name", "eth0", "netns", host)
@@ -56,8 +56,20 @@ def _bridged_hosts(stack, count):
         _ip("-n", host, "address", "add", f"10.77.0.{index + 1}/24", "dev", "eth0")
         for device in ("eth0", "lo"):
             _ip("-n", host, "link", "set", device, "up")
-        commands.append(["ip", "netns", "exec", host, *_ISOLATE, "env", *_only("eth0")])
+        names.append(host)
+    return names
+
+
+def _bridged_hosts(stack, count):
+    """Returns, for each host, the start of a command that runs on it; and the first host's address and a port."""
+    commands = [
+        ["ip", "netns", "exec", name, *_ISOLATE, "env", *_only("eth0")] for name in bridged_namespaces(stack, count)
+    ]
     return commands, "10.77.0.1", 29500  # the port is free, as the namespace is new
+
+
+def cut_off(namespace):
+    _ip("-n", namespace, "link", "set", "eth0", "down")
 
 
 def _loopback_hosts(count):

@@ -7,7 +7,6 @@ import os
 import random
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 
@@ -23,21 +22,15 @@ from tests.ranks import World, on_ranks
 pytestmark = pytest.mark.network
 
 
-def _run(ranks_per_host, scenario, use_namespaces):
-    arguments = ["-m", "tests.test_hosts", scenario]
-    codes = hosts.run_on_hosts(ranks_per_host, arguments, 200, use_namespaces, cwd=Path(__file__).parent.parent)
-    assert codes == [0] * len(ranks_per_host)
-
-
 @pytest.mark.parametrize("ranks_per_host", [(2, 2), (1, 2)], ids=str)
 def test_one_group_mixes_links(ranks_per_host):
-    _run(ranks_per_host, "mixed_links", hosts.can_make_namespaces())
+    arguments, root = ["-m", "tests.test_hosts"], Path(__file__).parent.parent
+    assert hosts.run_on_hosts(ranks_per_host, arguments, 200, hosts.can_make_namespaces(), cwd=root) == [0, 0]
 
 
-def test_a_cut_link():
-    if not hosts.can_make_namespaces():
-        pytest.skip("only a namespace has a link to cut")
-    _run((1, 1), "cut_link", True)
+def test_each_kind_of_fault_at_a_random_point():
+    soak = [sys.executable, Path(hosts.__file__).with_name("soak.py"), "--first", "7", "--faults", "7", "--calls", "40"]
+    assert "Passed" in subprocess.run([*soak, "--timeout", "2"], check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 def mixed_links(world):
@@ -64,25 +57,6 @@ def mixed_links(world):
     for buffer in buffers.values():
         low_latency_trip(world, buffer, Case(tokens=(32,), max_tokens=32, hidden=7168, num_topk=8))
     return buffers
-
-
-def cut_link(world):
-    buffers = [world.buffer(timeout=2, link=link) for link in ("torch", "nixl")]
-    for buffer in buffers:
-        low_latency_trip(world, buffer)
-    dist.barrier()
-    time.sleep(0.5)
-    if world.rank == 1:
-        subprocess.run(["ip", "link", "set", "eth0", "down"], check=True)
-    for buffer in buffers:
-        with pytest.raises(ExchangeError, match=f"rank {1 - world.rank} (did not take part|died, or its connection)"):
-            for _ in range(10_000):
-                low_latency_trip(world, buffer)
-        buffer.destroy()
-    assert "deep_ep_py" not in [thread.name for thread in threading.enumerate()]
-    if world.rank == 1:
-        time.sleep(2)
-        subprocess.run(["ip", "link", "set", "eth0", "up"], check=True)  # for the agents to say goodbye
 
 
 @on_ranks(2, backends=["native"])
@@ -149,5 +123,5 @@ def test_a_sender_writes_only_to_its_spans():
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    kept = globals()[sys.argv[1]](World(dist.get_rank(), dist.get_world_size(), "native"))
+    kept = mixed_links(World(dist.get_rank(), dist.get_world_size(), "native"))
     dist.destroy_process_group()

@@ -29,8 +29,12 @@ class TorchCarrier:
 
     def __init__(self, bootstrap: Bootstrap) -> None:
         store = dist.PrefixStore(f"deep_ep_py/{bootstrap.gather(secrets.token_hex(8))[0]}", bootstrap.store())
-        # A group of its own, since closing it is the only way to end a receive.
-        self._group = bootstrap.together(lambda: _new_group(store, bootstrap))
+        # Groups of its own, since closing one is the only way to end a receive. gloo sends when the receiver asks, and
+        # on one connection that request would queue behind the data going the other way. So each direction has one.
+        self._rank = bootstrap.rank
+        self._groups = bootstrap.together(
+            lambda: [_new_group(dist.PrefixStore(way, store), bootstrap) for way in ("up", "down")]
+        )
 
     def start(self, wires: dict[int, Wire]) -> None:
         self._wires = wires
@@ -47,11 +51,11 @@ class TorchCarrier:
             parts.append(self._wires[peer].mirror[span])
         with contextlib.suppress(RuntimeError):  # the receiving thread reports a broken connection
             for part in parts:
-                works.append(self._group.send([part], peer, 0))
+                works.append(self._groups[peer < self._rank].send([part], peer, 0))
         return works
 
     def fetch(self, peer: int, span: slice) -> None:
-        self._group.recv([self._wires[peer].memory[span]], peer, 0).wait(_FOREVER)
+        self._receive(peer, self._wires[peer].memory[span])
 
     def go_on(self, is_waiting: bool) -> None:
         pass
@@ -61,17 +65,20 @@ class TorchCarrier:
             if not self._wires[peer].has_ended.is_set():
                 # gloo closes all of a group's connections when one wait runs out.
                 with contextlib.suppress(RuntimeError):
-                    self._group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+                    self._receive(peer, torch.empty(1, device="cpu"), _UNUSED_TAG, timedelta(milliseconds=1))
             if thread is not threading.current_thread():  # the garbage collector can run on any thread
                 thread.join(_JOIN_SECS)
-        del self._group
+        del self._groups
+
+    def _receive(self, peer: int, tensor: torch.Tensor, tag: int = 0, timeout: timedelta = _FOREVER) -> None:
+        self._groups[self._rank < peer].recv([tensor], peer, tag).wait(timeout)
 
     def _receive_all(self, peer: int, wire: Wire) -> None:
         frame = torch.zeros(FRAME_HEAD_BYTES + self.inline_bytes, dtype=torch.uint8, device="cpu")
         view = frame.numpy().data
         try:
             while not wire.has_ended.is_set():
-                self._group.recv([frame], peer, 0).wait(_FOREVER)  # a shorter frame fills the start
+                self._receive(peer, frame)  # a shorter frame fills the start
                 wire.apply(view)
         except RuntimeError:
             wire.end(has_left=False)
