@@ -88,7 +88,8 @@ class ProcessSink {
 // The blocks' runs, one block after another, are a stream of bytes. A call copies any range of it.
 class PageRuns {
  public:
-  PageRuns(const py::bytes& table, int pid) : pid_(pid), rows_(*runnable_rows().front().second) {
+  PageRuns(const py::bytes& table, int pid, bool bypass_cache)
+      : pid_(pid), bypass_cache_(bypass_cache), rows_(*runnable_rows().front().second) {
     const std::string_view words = table;
     runs_.resize(words.size() / sizeof(Run));
     if (runs_.empty()) throw py::value_error("There are no runs");
@@ -114,7 +115,7 @@ class PageRuns {
         }
         if (const int failure = sink.finish()) __atomic_store_n(&error, failure, __ATOMIC_RELAXED);
       };
-      pid_ ? walk(ProcessSink(pid_)) : walk(LocalSink(rows_, num_bytes >= kStreamBytes));
+      pid_ ? walk(ProcessSink(pid_)) : walk(LocalSink(rows_, bypass_cache_));
     };
     {
       py::gil_scoped_release release;
@@ -126,13 +127,14 @@ class PageRuns {
  private:
   std::vector<Run> runs_;
   const int pid_;
+  const bool bypass_cache_;
   const RowKernels& rows_;
 };
 
 }  // namespace
 
 void bind_pages(py::module_& module) {
-  py::class_<PageRuns>(module, "PageRuns").def(py::init<const py::bytes&, int>()).def("copy", &PageRuns::copy);
+  py::class_<PageRuns>(module, "PageRuns").def(py::init<const py::bytes&, int, bool>()).def("copy", &PageRuns::copy);
   // Reads a word of this process (pid 0) or another, after all that this thread has read so far.
   module.def("load_word", [](int pid, uintptr_t address) {
     __atomic_thread_fence(__ATOMIC_ACQUIRE);

@@ -245,4 +245,26 @@ def test_both_sides_log_a_transfer_and_name_it_in_the_profiler(world):
     expected = {"op": op, "direction": direction, "blocks": [[0, 1]], "bytes": 1024, "num_tokens": 7, "peer_ranks": [0]}
     assert records["ok"].items() >= expected.items() and records["cancelled"]["blocks"] == [[3]]
     assert '"block_tokens":4' in text and "987654" not in text
-    assert f"deep_ep::{op}" in {event.name for event in profile.events()}
+    assert f"deep_ep_py.{op}" in {event.name for event in profile.events()}
+
+
+@on_ranks(4, backends=FAST)
+def test_jobs_with_expert_parallelism_reach_it_from_their_buffers(world):
+    """Ranks 0 and 1 prefill, and 2 and 3 decode. Each job dispatches tokens while its blocks move."""
+    group = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])][world.rank // 2]
+    ours, table = model(device=world.device), [world.rank, 7]
+    with world.buffer(group=group, timeout=45) as buffer, buffer.kv_exchange(ours.cache) as exchange:
+        assert exchange._timeout_secs == 45
+        if world.rank < 2:
+            ours.write(world.rank, table)
+        transfer = exchange.offer(table, 8) if world.rank < 2 else None
+        news = [None] * 4
+        dist.all_gather_object(news, transfer and (exchange.address, transfer.ticket))
+        if world.rank >= 2:
+            exchange.connect(news[3 - world.rank][0])
+            transfer = exchange.pull(news[3 - world.rank][1], table)
+        x, ids, weights = world.put(torch.ones(1, 128).bfloat16(), torch.tensor([[0, 1]]), torch.ones(1, 2))
+        rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, 1, 2, use_fp8=False)
+        assert buffer.low_latency_combine(rows, ids, weights, handle)[0].equal(2 * x) and transfer.wait()
+        ours.check(min(world.rank, 3 - world.rank), table)
+        dist.barrier()

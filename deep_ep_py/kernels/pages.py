@@ -61,11 +61,14 @@ class PageKernels:
 
             self._triton = TritonPages(device)
 
-    def bind(self, runs: Runs, from_pid: int = 0) -> Copy:
-        """With `from_pid`, the source is that process's host memory, and a failure raises OSError."""
+    def bind(self, runs: Runs, from_pid: int = 0, is_read_soon: bool = False) -> Copy:
+        """With `from_pid`, the source is that process's host memory, and a failure raises OSError.
+
+        Unless the target `is_read_soon`, stores bypass the processor's cache, which saves fetching what they overwrite.
+        """
         if self._triton is not None and not from_pid:
             return self._triton.bind(runs.merged().table())
-        return _native.PageRuns(runs.merged().table().tobytes(), from_pid).copy
+        return _native.PageRuns(runs.merged().table().tobytes(), from_pid, not is_read_soon).copy
 
     def empty(self, num_bytes: int) -> torch.Tensor:
         """Memory that no work of the caller's stream can still be using."""

@@ -107,8 +107,13 @@ class StaticTables:
         bucket = max(self._buckets.pick(self._phase, num_tokens, num_new_tokens) for _, num_tokens in requests)
         filled = [self._padding(table.shape[1]) for table in self.tables[bucket]]
         for row, (blocks, num_tokens) in enumerate(requests):
-            given = blocks.tables_for(self._cache, num_tokens) if isinstance(blocks, Blocks) else blocks
-            for table, ids in zip(filled, self._cache.tables_of(given), strict=True):
+            given = blocks.tables_for(self._cache, 0) if isinstance(blocks, Blocks) else blocks
+            for table, ids, geometry in zip(filled, self._cache.tables_of(given), self._cache.geometries, strict=True):
+                if len(ids) < (needed := geometry.bounds(num_tokens + num_new_tokens)[1]):
+                    raise ValueError(
+                        f"Request {row} has a table of {len(ids)} blocks, but {num_tokens + num_new_tokens} tokens "
+                        f"need {needed}. Call blocks.grow() first."
+                    )
                 width = min(len(ids), table.shape[1])
                 table[row, :width] = torch.tensor(ids[:width], dtype=torch.int32, device="cpu")
         for table, values in zip(self.tables[bucket], filled, strict=True):

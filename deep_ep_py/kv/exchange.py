@@ -226,11 +226,11 @@ class KVExchange:
         while True:
             with progress.lock:
                 progress.check_open()
+                peers = () if job is None else self._partners(job)
                 if key in ledger.pending or (ledger.ended and key in ledger.ended):
                     raise ValueError(
                         f"The ticket {ticket!r} has been used here. Each attempt needs a request of its own."
                     )
-                peers = () if job is None else self._partners(job)
                 if len(ledger.pending) < self._max_transfers:
                     transfer = side(own, ledger, op, ticket, key, num_tokens, ids, secs)
                     transfer._start(job, peers, is_held_back)

@@ -1,5 +1,6 @@
 """One rank of another job, as this rank knows it."""
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -57,13 +58,16 @@ class Peer:
                 self._reader = BoxReader(plan, home.busy, self.channel, self._unpack)
             else:
                 addresses = memory.addresses, home.addresses
-                plan = Plan(self.layout, home.layout, addresses, lambda runs: home.kernels.bind(runs, memory.pid))
+                plan = Plan(
+                    self.layout, home.layout, addresses, functools.partial(home.kernels.bind, from_pid=memory.pid)
+                )
                 self._reader = DirectReader(plan, home.busy, memory)
         return self._reader
 
     def packing(self) -> Plan:
         if self._packing is None:
-            self._packing = Plan(self._home.layout, self.layout, (self._home.addresses, None), self._home.kernels.bind)
+            bind = functools.partial(self._home.kernels.bind, is_read_soon=True)
+            self._packing = Plan(self._home.layout, self.layout, (self._home.addresses, None), bind)
         return self._packing
 
     def pack(self, layers: Slice, ids: list[int], begin: int, end: int, box: int) -> None:

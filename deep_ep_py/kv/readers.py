@@ -9,12 +9,14 @@ import torch
 from deep_ep_py import _native
 from deep_ep_py.kv.messages import FETCH, Ending, ProtocolError, encode
 from deep_ep_py.kv.plan import Plan, Slice
-from deep_ep_py.links.channel import BOX_BYTES, NUM_BOXES, Channel
+from deep_ep_py.layout import align
+from deep_ep_py.links.channel import NUM_BOXES, Channel
 from deep_ep_py.links.exports import Imported
 
 if TYPE_CHECKING:
     from deep_ep_py.kv.receiving import Leg
 
+_LEAST_PART_BYTES = 256 << 10
 _MAX_THREADS = 8  # more add nothing to a copy
 
 
@@ -149,7 +151,9 @@ class BoxReader(Reader):
     def _take(self, read: Read, most_bytes: int) -> int:
         if not self._free:
             return 0
-        box, (blocks, begin, end) = self._free.pop(), read.next_part(BOX_BYTES)
+        # Even a short read goes in a few parts, so that packing, sending and unpacking overlap.
+        part_bytes = min(self._channel.part_bytes, align(read.size // 2 + 1, _LEAST_PART_BYTES))
+        box, (blocks, begin, end) = self._free.pop(), read.next_part(part_bytes)
         self._asked[box] = read, blocks, begin, end
         self._channel.send(encode([FETCH, read.leg.key, box, *read.terms, begin, end, *read.positions[blocks]]))
         read.at += end - begin

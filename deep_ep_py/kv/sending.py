@@ -127,7 +127,8 @@ class Outgoing(Transfer):
 
     def _on_done(self, peer: Peer, words: list[int]) -> None:
         _, _, num_blocks, num_bytes = words
-        if not (0 <= num_blocks <= sum(map(len, self._ids)) and 0 <= num_bytes < 1 << 48):
+        is_whole = self._num_layers == self._ledger.cache.num_layers
+        if not (is_whole and 0 <= num_blocks <= sum(map(len, self._ids)) and 0 <= num_bytes < 1 << 48):
             raise ProtocolError("a receipt for more than was offered")
         self.num_blocks = max(self.num_blocks, num_blocks)
         self.num_bytes += num_bytes

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 
 NUM_BOXES = 4
-BOX_BYTES = 2 << 20
+BOX_BYTES = 4 << 20
 MAX_MESSAGE_BYTES = 64 << 20
 FRAME = struct.Struct("<III")  # on a channel that is a stream: the message's bytes, the box, and the box's bytes
 
@@ -23,6 +23,8 @@ class Channel(Protocol):
     pid: int
     """The peer's process, if it is on this host and can be seen from here. Otherwise 0."""
     is_open: bool
+    part_bytes: int
+    """The most of a box that it pays to fill."""
     inboxes: torch.Tensor
     outboxes: torch.Tensor
     """Both are uint8 [NUM_BOXES, BOX_BYTES]."""

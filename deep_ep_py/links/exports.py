@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from deep_ep_py import _native
+from deep_ep_py import _native, libc
+from deep_ep_py.layout import BASE_ALIGNMENT
 from deep_ep_py.links.segment import SegmentHandle, handle_of, open_segment
 
 
@@ -31,7 +32,13 @@ def export(storages: list[torch.UntypedStorage], words: torch.Tensor) -> dict[st
         from deep_ep_py.links import cuda_exports  # CPU builds of torch lack what it imports
 
         return description | {"cuda": cuda_exports.export(addresses, storages[0].device)}
-    return description | {"segments": [handle_of(address) for address in addresses]}
+    segments = [handle_of(address) for address in addresses]
+    for storage, segment in zip(storages, segments, strict=True):
+        if segment is None and storage.nbytes() >= BASE_ALIGNMENT:
+            # The kernel pins each page that another process reads, so it reads huge ones twice as fast.
+            libc.prefer_huge_pages(storage.data_ptr(), storage.nbytes())
+            libc.collapse_to_huge_pages(storage.data_ptr(), storage.nbytes())
+    return description | {"segments": segments}
 
 
 def open_export(description: dict[str, Any], sizes: list[int], pid: int, device: torch.device) -> Imported | None:

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from deep_ep_py.links.channel import FRAME, Delivery, host_boxes, read_frame
+from deep_ep_py.links.channel import BOX_BYTES, FRAME, Delivery, host_boxes, read_frame
 
 _FRAME_BYTES = 4096  # a longer message follows its frame
 _MOST_SENDS = 256
@@ -92,7 +92,7 @@ class GlooPost:
 class GlooChannel:
     """gloo can only wait, so a thread does for each direction. An empty message is a side's last."""
 
-    name, pid, is_open = "torch", 0, True
+    name, pid, is_open, part_bytes = "torch", 0, True, BOX_BYTES // 2
 
     def __init__(self, store: dist.Store, rank: int, timeout_secs: float, deliver: Callable[[Delivery], None]) -> None:
         self.inboxes, self.outboxes = host_boxes(), host_boxes()

@@ -29,7 +29,7 @@ class NixlPost:
         self.contact = base64.b64encode(self.agent.metadata()).decode()
         self.device, self._timeout_secs = device, timeout_secs
         self.channels: dict[tuple[str, int], NixlChannel] = {}
-        self.writes: list[tuple[NixlChannel, NixlTransfer]] = []
+        self.writes: dict[NixlTransfer, NixlChannel] = {}  # those under way
         self.lost: list[Delivery] = []
         self._retired: collections.deque[tuple[float, torch.Tensor]] = collections.deque()
         self._next_ping = 0.0
@@ -43,7 +43,7 @@ class NixlPost:
     def poll(self) -> list[Delivery]:
         deliveries: list[Delivery] = []
         if self.writes:
-            self.writes = [(channel, write) for channel, write in self.writes if channel.is_writing(write)]
+            self.writes = {write: channel for write, channel in self.writes.items() if channel.is_writing(write)}
         for sender, notifications in self.agent.notifications().items():
             for notification in notifications:
                 with contextlib.suppress(struct.error):  # not from one of us
@@ -111,7 +111,9 @@ class NixlChannel:
             torch.cuda.current_stream(post.device).synchronize()  # the memory's last user may still be queued
         self.inboxes, self.outboxes = self.boxes.split(NUM_BOXES)
         post.agent.register(self.boxes.data_ptr(), self.boxes.numel(), post.device)
+        self.part_bytes = BOX_BYTES // 4 if post.device.type == "cpu" else BOX_BYTES
         self.remote = 0, post.device
+        self._prepared: dict[int, tuple[int, NixlTransfer]] = {}  # each box's last write, and its size
         self._is_introduced = False
         post.channels[peer, number] = self
 
@@ -124,11 +126,10 @@ class NixlChannel:
         elif not num_bytes:
             self.notify(_MESSAGE, message)
         else:
-            local, remote = (start + box * BOX_BYTES for start in (self.outboxes.data_ptr(), self.remote[0]))
             try:
-                write = agent.prepare("WRITE", self.peer, [local], [remote], num_bytes, (device, self.remote[1]))
-                self._post.writes.append((self, write))
-                write.post(_HEAD.pack(self.number, _MESSAGE) + message)
+                write = self._write_of(box, num_bytes)
+                if not write.post(_HEAD.pack(self.number, _MESSAGE) + message):
+                    self._post.writes[write] = self
             except NixlError:
                 self._post.lost.append((self, None))
 
@@ -144,11 +145,27 @@ class NixlChannel:
                 return True
         except NixlError:
             self._post.lost.append((self, None))
-        write.release()
         return False
 
     def close(self) -> None:
         if self.is_open:
             self.is_open = False
             self.notify(_BYE)
+            for _, write in self._prepared.values():
+                self._post.writes.pop(write, None)
+                write.release()
             self._post.retire(self)
+
+    def _write_of(self, box: int, num_bytes: int) -> NixlTransfer:
+        """Preparing one costs as much as posting it, and most have the size of the last."""
+        size, write = self._prepared.get(box, (0, None))
+        if write is not None and self._post.writes.pop(write, None):
+            write.is_done()  # the peer has answered it, but NIXL has to be asked
+        if write is None or size != num_bytes:
+            if write is not None:
+                write.release()
+            local, remote = (start + box * BOX_BYTES for start in (self.outboxes.data_ptr(), self.remote[0]))
+            devices = self._post.device, self.remote[1]
+            write = self._post.agent.prepare("WRITE", self.peer, [local], [remote], num_bytes, devices)
+            self._prepared[box] = num_bytes, write
+        return write

@@ -60,7 +60,7 @@ class SocketPost:
 
 
 class SocketChannel:
-    name, is_open = "socket", True
+    name, is_open, part_bytes = "socket", True, 128 << 10
 
     def __init__(self, connection: socket.socket, epoll: select.epoll, channels: dict[int, "SocketChannel"]) -> None:
         credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)

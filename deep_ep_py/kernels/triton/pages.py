@@ -12,7 +12,7 @@ import triton.language as tl
 from deep_ep_py.kernels.triton.launcher import _interpreter_lock
 from deep_ep_py.kernels.triton.primitives import INTERPRETED, aligned_pointer
 
-NUM_WARPS = 4
+OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
 _PIECE_BYTES = 32 << 10  # longer runs are cut, so that a few large pages still fill the GPU
 
 
@@ -63,7 +63,7 @@ class TritonPages:
             ids = np.stack([from_ids, to_ids], axis=1).ravel()
             with self.scope():
                 job = torch.from_numpy(np.concatenate([[len(pieces), begin, end, from_shift, to_shift], ids]))
-                copy_pages[len(from_ids) * len(pieces),](pieces, job.to(self._device), alignment, num_warps=NUM_WARPS)
+                copy_pages[len(from_ids) * len(pieces),](pieces, job.to(self._device), alignment, **OPTIONS)
             if self._stream is not None:
                 self._stream.synchronize()
 
