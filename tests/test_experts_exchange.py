@@ -149,8 +149,8 @@ def test_bad_placements_are_refused_on_every_rank_before_anything_moves(world):
     check_weights(weights, NEW[world.rank], "small")
 
 
-# Rank 2 dies as the ranks agree, between two tensors, before it votes, and while it writes.
-DEATHS = {"agreeing": ("gather", 1), "sending": ("exchange", 2), "voting": ("cast", 0), "writing": ("_finish", 0)}
+# Rank 2 dies as the ranks agree, between two dispatches, before it votes, and while it writes.
+DEATHS = {"agreeing": ("agree", 0), "sending": ("_rows_of", 1), "voting": ("cast", 0), "writing": ("_finish", 0)}
 
 
 @pytest.mark.parametrize("can_shrink", [False, True])

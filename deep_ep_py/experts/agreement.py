@@ -2,9 +2,10 @@
 
 import hashlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from deep_ep_py.errors import ExchangeError, MismatchError, RankLostError
@@ -47,18 +48,20 @@ def masked_ranks(session: Session) -> set[int]:
     session.device.synchronize()
     if session._watch.report[Report.FAULT]:
         session._watch.raise_reported()
-    return {rank for rank, word in enumerate(session.mask.tolist()) if word}
+    return {rank for rank, word in enumerate(session.mask.tolist() if session.layout.can_shrink else ()) if word}
 
 
 def gather(session: Session, words: Sequence[int]) -> dict[int, list[int]]:
     """The int64 `words` of each rank that is not masked. All must have equally many."""
     device, num_ranks = session.torch_device, session.num_ranks
-    rows = torch.tensor(words, device=device).expand(num_ranks, -1)
-    ranks = torch.arange(num_ranks, device=device)[:, None]
+    rows = torch.from_numpy(np.array(words, np.int64)[None].repeat(num_ranks, 0)).to(device)
+    ranks = torch.from_numpy(np.arange(num_ranks)[:, None]).to(device)
     received, _, _, route = session.high_throughput.dispatch(rows, ranks, None, num_ranks, DispatchMode())
     assert isinstance(received, torch.Tensor)
     masked = masked_ranks(session)
-    values, ends = received.tolist(), route.table(route.format.rank_ends_at, num_ranks).tolist()
+    values, ends = received.tolist(), list(range(1, num_ranks + 1))
+    if len(values) != num_ranks:
+        ends = route.table(route.format.rank_ends_at, num_ranks).tolist()
     spans = enumerate(itertools.pairwise([0, *ends]))
     return {rank: values[start] for rank, (start, end) in spans if end > start and rank not in masked}
 
@@ -68,7 +71,7 @@ def call_roll(session: Session) -> dict[int, int]:
     return {rank: host for rank, (host,) in gather(session, [min(session.local_ranks)]).items()}
 
 
-def agree(session: Session, call: str, roll: dict[int, int], check: Callable[[], tuple[Result, dict]]) -> Result:
+def agree(session: Session, call: str, roll: Collection[int], check: Callable[[], tuple[Result, dict]]) -> Result:
     """Runs `check`, which returns a result and some terms by name. Unless all ranks' terms match, all refuse."""
     result, error = None, None
     terms: dict[str, object] = {}
@@ -78,7 +81,7 @@ def agree(session: Session, call: str, roll: dict[int, int], check: Callable[[],
         error = caught
     terms = {"the call": call, **terms}
     digests = [*map(digest_of, terms.values()), *[0] * (_NUM_TERMS - len(terms))]
-    mine = [error is not None, digest_of(sorted(roll.items())), *digests]
+    mine = [error is not None, digest_of(sorted(roll)), *digests]
     everyone = gather(session, [int(word) for word in mine])
     if error is not None:
         raise Refused(error)
@@ -94,9 +97,9 @@ def agree(session: Session, call: str, roll: dict[int, int], check: Callable[[],
     return result  # type: ignore[return-value]
 
 
-def lost_midway(session: Session, call: str, roll: dict[int, int]) -> ExchangeError:
+def lost_midway(session: Session, call: str, roll: Collection[int]) -> ExchangeError:
     masked = masked_ranks(session)
-    lost = min(masked & roll.keys() or masked, default=None)
+    lost = min(masked.intersection(roll) or masked, default=None)
     who = "a rank" if lost is None else f"rank {lost}"
     return RankLostError(f"{call}: {who} was lost midway, so nothing has changed. The buffer works: call again.", lost)
 

@@ -3,7 +3,8 @@
 Until the vote, weights are only read. After it, a rank needs no other. So a death leaves no layer half changed.
 """
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,8 @@ from deep_ep_py.experts.placement import (
 from deep_ep_py.experts.weights import Weight, as_integers
 
 CALL = "exchange_experts"
-Staged = dict[int, dict[int, Tensor]]  # by expert, then by the index of the weight
+Staged = dict[tuple[Weight, int], Tensor]  # by expert
+Writes = dict[Weight, dict[int, Tensor]]  # by slot
 
 
 class Moved(NamedTuple):
@@ -46,14 +48,14 @@ class LayerMove:
 
     def run(self) -> Moved:
         session = self._session
-        roll = agreement.call_roll(session)
+        roll = agreement.call_roll(session) if session.layout.can_shrink else range(session.num_ranks)
         staged = agreement.agree(session, CALL, roll, lambda: self._check(roll, *self._given))
         if self.new == self.old:
             return Moved(0, 0)
-        sends = schedule.plan_sends(self.old, self.new, roll)
+        sends = schedule.plan_sends(self.old, self.new, {rank: self._placement.hosts[rank] for rank in roll})
         self._receive(sends, staged)
         writes = self._plan_writes(staged)
-        is_ready = writes is not None and not agreement.masked_ranks(session) & roll.keys()
+        is_ready = writes is not None and agreement.masked_ranks(session).isdisjoint(roll)
         ballot = Ballot(session)
         try:
             self._placement.doubt = "this rank failed while they voted on a change"
@@ -68,7 +70,7 @@ class LayerMove:
         num_moved = sum(len(send.targets) for send in sends)
         return Moved(num_moved, num_moved * sum(weight.num_bytes for weight in self.weights))
 
-    def _check(self, roll: dict[int, int], slots: Any, weights: Any, restored: Any) -> tuple[Staged, dict]:
+    def _check(self, roll: Collection[int], slots: Any, weights: Any, restored: Any) -> tuple[Staged, dict]:
         session, placement = self._session, self._placement
         check_placement(placement, session.rank, session.num_ranks, session.torch_device)
         self.old, num_experts = placement.by_rank, placement.num_experts
@@ -85,15 +87,18 @@ class LayerMove:
             Weight(f"weights[{index}]", tensor, placement.num_local_slots, session)
             for index, tensor in enumerate(weights)
         ]
-        staged = {expert: self._restored(restored, expert) for expert in lost.intersection(self.new[session.rank])}
+        staged: Staged = {}
+        for expert in sorted(lost.intersection(self.new[session.rank])):
+            staged |= self._restored(restored, expert)
         return staged, {
             "the layer": (placement.layer, num_experts),
+            "the ranks' hosts": placement.hosts,
             "the current placement": self.old,
             "the new placement": self.new,
             "the weights' dtypes and shapes": [(weight.dtype, weight.shape) for weight in self.weights],
         }
 
-    def _restored(self, restored: Any, expert: int) -> dict[int, Tensor]:
+    def _restored(self, restored: Any, expert: int) -> Staged:
         if not isinstance(restored, Mapping) or expert not in restored:
             raise ValueError(
                 f"slots puts expert {expert} on this rank, but no rank can send it. "
@@ -110,42 +115,40 @@ class LayerMove:
                     f"{name}[{index}] is {tensor.dtype} {list(tensor.shape)}, "
                     f"but a slot of weights[{index}] is {weight.dtype} {list(weight.shape)}."
                 )
-            staged[index] = values.to(weight.stored.device, copy=True)
+            staged[weight, expert] = values.to(weight.stored.device, memory_format=torch.contiguous_format, copy=True)
         return staged
 
     def _receive(self, sends: list[schedule.Send], staged: Staged) -> None:
         waves = {False: schedule.one_at_a_time(sends), True: schedule.all_at_once(sends)}
         num_sent = sum(len(send.targets) for send in sends if send.source == self._session.rank)
-        for index, weight in enumerate(self.weights):
-            for wave in waves[weight.is_small] if weight.num_bytes else ():
-                for expert, values in weight.exchange(wave):
-                    staged.setdefault(expert, {})[index] = values
+        for weight in self._nonempty():
+            for expert, values in weight.exchange(waves[weight.is_small]):
+                staged[weight, expert] = values
             self.bytes_sent += num_sent * weight.num_bytes
 
-    def _plan_writes(self, staged: Staged) -> list[tuple[Tensor, Tensor]] | None:
-        """Pairs of a target and a source, where no source is a target. None if an expert has not arrived."""
+    def _plan_writes(self, staged: Staged) -> Writes | None:
+        """Stages this rank's own experts where it must. None if an expert has not arrived."""
         old, new = self.old[self._session.rank], self.new[self._session.rank]
         changed = {slot: expert for slot, expert in enumerate(new) if expert not in (EMPTY, old[slot])}
         # An expert's slot that stays as it is wins over one that is overwritten.
-        held = {old[slot]: slot for slot in (*changed, *(slot for slot in range(len(old)) if slot not in changed))}
-        writes = []
-        for index, weight in enumerate(self.weights):
-            for slot, expert in changed.items() if weight.num_bytes else ():
-                sources = staged.setdefault(expert, {})
-                if index not in sources:
-                    if expert not in held:
-                        return None
-                    at = held[expert]
-                    sources[index] = weight.stage(at) if at in changed else weight.stored[at]
-                writes.append((weight.stored[slot], sources[index]))
-        return writes
+        held = {old[slot]: slot for slot in sorted(range(len(old)), key=lambda slot: slot not in changed)}
+        for weight, expert in itertools.product(self._nonempty(), changed.values()):
+            if (weight, expert) not in staged:
+                if (slot := held.get(expert)) is None:
+                    return None
+                staged[weight, expert] = weight.stage(slot) if slot in changed else weight.stored[slot]
+        return {
+            weight: {slot: staged[weight, expert] for slot, expert in changed.items()} for weight in self._nonempty()
+        }
 
-    def _finish(self, writes: list[tuple[Tensor, Tensor]] | None) -> None:
+    def _nonempty(self) -> list[Weight]:
+        return [weight for weight in self.weights if weight.num_bytes]
+
+    def _finish(self, writes: Writes | None) -> None:
         """Commits the change, or with None keeps the layer as it is."""
         try:
-            with torch.inference_mode():  # the weights may have been made in it
-                for target, source in writes or ():
-                    target.copy_(source)
+            for weight, sources in (writes or {}).items():
+                weight.write(sources)
             self._placement.assign(self.old if writes is None else self.new)
         except (KeyboardInterrupt, SystemExit):
             self._finish(writes)  # a signal must not leave the layer half written, and writing twice does no harm

@@ -2,9 +2,10 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from deep_ep_py.exchange.high_throughput import DispatchMode
 from deep_ep_py.exchange.session import Session
 from deep_ep_py.experts.agreement import dispatch_lane
 from deep_ep_py.experts.schedule import MOST_TARGETS, Send
+from deep_ep_py.kernels.pages import PageKernels, Runs
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # torch cannot copy every dtype
 _MOST_ROW_BYTES = 64 << 10
@@ -44,29 +46,52 @@ class Weight:
     def stage(self, slot: int) -> Tensor:
         return self._session.device.empty(self.shape, self.stored.dtype).copy_(self.stored[slot])
 
-    def exchange(self, wave: Sequence[Send]) -> Iterator[tuple[int, Tensor]]:
-        """Yields each expert that the wave brings to this rank, with its values. If any is missing, it yields none."""
-        session = self._session
-        mine = {send.slot: send.targets for send in wave if send.source == session.rank}
-        first, end = min(mine, default=0), max(mine, default=-1) + 1
-        targets = [[*mine.get(slot, ()), *[-1] * MOST_TARGETS][:MOST_TARGETS] for slot in range(first, end)]
-        ids = torch.tensor(targets, dtype=torch.int32, device=session.torch_device).view(-1, 1, MOST_TARGETS)
-        ids = ids.expand(-1, self._num_rows, -1).reshape(-1, MOST_TARGETS)
-        rows = session.high_throughput.dispatch(self._rows(first, end), ids, None, session.num_ranks, DispatchMode()).x
-        assert isinstance(rows, Tensor)
-        experts = [send.expert for send in wave if session.rank in send.targets]
-        if experts and len(rows) == len(experts) * self._num_rows:
-            values = rows.view(len(experts), -1)[:, : self.num_bytes].view(self.stored.dtype)
-            yield from zip(experts, values.view(len(experts), *self.shape), strict=True)
+    def exchange(self, waves: Sequence[Sequence[Send]]) -> Iterator[tuple[int, Tensor]]:
+        """Yields each expert that comes to this rank, with its values. A wave that lacks any yields none."""
+        session, dtype, mode = self._session, self.stored.dtype, DispatchMode()
+        ids_for = functools.cache(self._ids_for)
+        for wave in waves:
+            mine = {send.slot: tuple(send.targets) for send in wave if send.source == session.rank}
+            slots = range(min(mine, default=0), max(mine, default=-1) + 1)
+            ids = ids_for(*(mine.get(slot, ()) for slot in slots))
+            rows = session.high_throughput.dispatch(self._rows_of(slots), ids, None, session.num_ranks, mode).x
+            assert isinstance(rows, Tensor)
+            experts = [send.expert for send in wave if session.rank in send.targets]
+            if experts and rows.shape[0] == len(experts) * self._num_rows:
+                values = rows.view(len(experts), -1)[:, : self.num_bytes].view(dtype).view(len(experts), *self.shape)
+                yield from zip(experts, values.unbind(), strict=True)
 
-    def _rows(self, first: int, end: int) -> Tensor:
-        slots, padded_bytes = self.stored[first:end], self._num_rows * self._row_bytes
-        if slots.is_contiguous() and padded_bytes == self.num_bytes and end:
-            return slots.view(-1).view(torch.uint8).view(-1, self._row_bytes)
-        rows = self._session.device.empty((end - first, padded_bytes), torch.uint8)
-        if end:
+    def write(self, sources: Mapping[int, Tensor]) -> None:
+        """Fills each slot from its source, which is no slot that is filled."""
+        stored = self.stored
+        if self.is_small or not stored.is_cpu or not stored.is_contiguous():
+            with torch.inference_mode():  # the weights may have been made in it
+                for slot, source in sources.items():
+                    stored[slot].copy_(source)
+        elif sources:
+            # The page kernel bypasses the cache. To it, a source is the block whose number is its address.
+            runs = Runs._make(np.array([[0], [1], [stored.data_ptr()], [self.num_bytes], [self.num_bytes]]))
+            copy, addresses = (
+                PageKernels(stored.device, "native").bind(runs),
+                [each.data_ptr() for each in sources.values()],
+            )
+            copy(addresses, list(sources), 0, len(sources) * self.num_bytes, 0, 0, self._session.device.max_workers(0))
+            torch.autograd.graph.increment_version(stored)
+
+    def _ids_for(self, *targets_by_slot: tuple[int, ...]) -> Tensor:
+        ids = np.full((len(targets_by_slot), self._num_rows, MOST_TARGETS), -1, np.int32)
+        for slot, targets in enumerate(targets_by_slot):
+            ids[slot, :, : len(targets)] = targets
+        return torch.from_numpy(ids.reshape(-1, MOST_TARGETS)).to(self.stored.device)
+
+    def _rows_of(self, slots: range) -> Tensor:
+        values, padded_bytes = self.stored[slots.start : slots.stop], self._num_rows * self._row_bytes
+        if slots and values.is_contiguous() and padded_bytes == self.num_bytes:
+            return values.view(-1).view(torch.uint8).view(-1, self._row_bytes)
+        rows = self._session.device.empty((len(slots), padded_bytes), torch.uint8)
+        if slots:
             rows[:, self.num_bytes :].zero_()
-            rows[:, : self.num_bytes].view(slots.dtype).view(slots.shape).copy_(slots)
+            rows[:, : self.num_bytes].view(values.dtype).view(values.shape).copy_(values)
         return rows.view(-1, self._row_bytes)
 
 
