@@ -10,6 +10,7 @@ namespace {
 constexpr double kRounding = 1e-11;  // sums of loads are kept up by adding and subtracting, so they drift
 constexpr double kStep = 0.002;      // the share by which `minimize` lowers its aim each time
 constexpr int kMostSources = 32;     // the slots of the heavy rank that one step looks at
+constexpr double kGoodSwap = 0.2;    // its score, as a share of the heavy rank's penalty
 constexpr Word kWriteWork = 8;
 
 }  // namespace
@@ -253,7 +254,9 @@ void Packing::descend() {
     Move best;
     best.score = kRounding * (rank_loads_[rank] - limit_);
     find_swap(rank, best);
-    if (best.slot < 0 || counts_moves_) find_replacement(rank, best);
+    // Replacements take longer to look through, but move one expert where a swap moves two.
+    const double enough = counts_moves_ ? kGoodSwap * penalty(rank_loads_[rank]) : 0;
+    if (best.slot < 0 || best.score < enough) find_replacement(rank, best);
     if (best.slot < 0) {
       is_stuck[rank] = true;
       continue;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 #include <optional>
+#include <set>
 
 #include "packing.h"
 
@@ -12,8 +13,10 @@ namespace {
 
 constexpr Word kWorkPerSlot = 600, kLeastWork = 150'000;  // for a layer, in moves looked at
 constexpr Word kExtraWork = 20;       // times as much again, for a plan that the greedy method still beats
+constexpr Word kRepairWork = 3;       // times as much, to mend the current placement before taking the fresh one
 constexpr double kNearEnough = 1e-4;  // above a node's mean load, as a share of it
-constexpr int kMostGroupSwaps = 64;
+constexpr double kRounded = 1 + 1e-12;
+constexpr int kMostGroupSwaps = 64, kMostHomes = 6;
 
 using Homes = std::vector<int>;  // each group's node
 
@@ -126,6 +129,11 @@ class LayerPlanner {
     return heaviest;
   }
 
+  // Whether every node's mean is within `limit`.
+  bool fits(const Homes& homes, double limit) const {
+    return largest(sums_of(group_loads_, homes, num_nodes_)) <= limit * ranks_per_node_ * kRounded;
+  }
+
   Plan pack_nodes(const Homes& homes, double to_beat) const {
     Plan plan{homes};
     for (int index = 0; index < num_nodes_; ++index) {
@@ -164,8 +172,18 @@ class LayerPlanner {
     Homes homes = greedy;
     for (int count = 0; count < kMostGroupSwaps && swap_groups(homes); ++count) continue;
     Plan plan = pack_nodes(homes, to_beat);
-    if (homes != greedy && plan.heaviest > to_beat) {  // lighter nodes may still divide worse among their ranks
-      if (Plan other = pack_nodes(greedy, to_beat); other.heaviest < plan.heaviest) return other;
+    // Lighter nodes may still divide worse among their ranks. So try the greedy homes, then some one swap away.
+    std::minstd_rand random;
+    std::set<Homes> tried = {homes};
+    homes = greedy;
+    for (int count = 0; count < 4 * kMostHomes && tried.size() < kMostHomes && plan.heaviest > to_beat * kRounded;
+         ++count) {
+      if (fits(homes, to_beat) && tried.insert(homes).second) {
+        if (Plan other = pack_nodes(homes, to_beat); other.heaviest < plan.heaviest) plan = other;
+      }
+      homes = greedy;
+      const size_t group = random() % homes.size();
+      std::swap(homes[group], homes[random() % homes.size()]);
     }
     return plan;
   }
@@ -183,13 +201,13 @@ class LayerPlanner {
   // Brings each node within `limit`. A node that has the same experts in `fresh` can always fall back on that.
   std::optional<Plan> repair_nodes(const Homes& homes, const std::vector<int>& current, const Plan& fresh,
                                    double limit) const {
-    if (largest(sums_of(group_loads_, homes, num_nodes_)) > limit * ranks_per_node_ * (1 + 1e-12)) return {};
+    if (!fits(homes, limit)) return {};
     Plan plan{homes};
     for (int index = 0; index < num_nodes_; ++index) {
       const Node node = node_of(homes, index);
       if (append_if_all_fit(node, plan)) continue;
       Packing packing(node.loads, ranks_per_node_, slots_of(node, current, index));
-      if (!packing.reach(limit, work_)) {
+      if (!packing.reach(limit, kRepairWork * work_)) {
         const std::vector<int> slots = slots_of(node, fresh.slots, fresh.homes[node.experts[0] / group_size_]);
         if (std::count(slots.begin(), slots.end(), kEmpty)) return {};
         packing.adopt(slots);

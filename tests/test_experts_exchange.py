@@ -1,17 +1,21 @@
 """Moving weights, also while ranks die."""
 
 import itertools
+import json
 import os
 import random
+import re
 import signal
 import sys
+import threading
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from deep_ep_py import EvictedError, ExchangeError, MismatchError, RankLostError
+from deep_ep_py import EvictedError, ExchangeError, MismatchError, Options, RankLostError
 from deep_ep_py.experts import schedule
 from tests.cases import Case
 from tests.placed import check_weights, placed_trip, random_slots, tensors_of, weights_of
@@ -175,15 +179,18 @@ def test_a_death_leaves_each_layer_wholly_old_or_new(world, moment, can_shrink):
             placed_trip(world, buffer, placement, CASE, masked=[2])
 
 
+@pytest.mark.parametrize("can_shrink", [False, True])
 @on_ranks(3, backends=["native", "network", "cuda"], killed=[2])
-def test_survivors_agree_after_a_kill_at_a_random_point(world):
-    buffer, survivors = world.buffer(), dist.new_group([0, 1])
+def test_survivors_agree_after_a_kill_at_a_random_point(world, can_shrink):
+    buffer, survivors = world.buffer(enable_shrink=can_shrink), dist.new_group([0, 1])
     placement, weights = _layer(world, buffer, OLD, "small")
-    with pytest.raises(RankLostError):
+    if world.rank == 2:
+        threading.Timer(0.03, _die).start()
+    # Once rank 2 is masked, a placement soon has an expert on it alone.
+    with pytest.raises((RankLostError, ValueError, MismatchError) if can_shrink else RankLostError):
         for step in itertools.count():
-            if world.rank == 2 and step == 3:
-                _at_call("flush" if world.backend == "network" else "send", 2 + os.getpid() % 9, _die)
             buffer.exchange_experts(placement, random_slots(step, 5, (2, 2, 2)), weights)
+    assert placement.doubt is None
     both = [None, None]
     dist.all_gather_object(both, placement.by_rank, survivors)
     assert both[0] == both[1]
@@ -258,6 +265,24 @@ def test_ranks_that_a_late_vote_has_split_are_stopped_and_mended(world):
     assert placement.by_rank == ((0, 1, 2), (3, 4, 2))
     check_weights(weights, placement.local_experts, "small")
     placed_trip(world, buffer, placement, CASE)
+
+
+@on_ranks(2, backends=["native"])
+def test_moves_are_logged_and_the_manuals_example_runs(world, tmp_path):
+    with world.buffer(options=Options(trace_dir=str(tmp_path))) as buffer:
+        placement, weights = _layer(world, buffer, [[0, 1, 2], [3, 4]], "small")
+        placed_trip(world, buffer, placement, CASE)
+        buffer.exchange_experts(placement, [[0, 3, 2], [1, 4]], weights)
+        with pytest.raises(ValueError):
+            buffer.exchange_experts(placement, [0] * 5, weights)
+    (log,) = tmp_path.glob(f"*rank{world.rank}*")
+    done, refused = (each for each in map(json.loads, log.read_text().splitlines()) if "tensor_bytes" in each)
+    assert (done["op"], done["outcome"], refused["outcome"]) == ("exchange_experts", "ok", "ValueError")
+    assert (done["layer"], done["old"], done["new"]) == (0, [[0, 1, 2], [3, 4]], [[0, 3, 2], [1, 4]])
+    assert (done["tensor_bytes"], done["bytes"], refused["bytes"]) == ([192, 12], 204, 0)
+
+    manual = (Path(__file__).parents[1] / "docs/experts.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], {})
 
 
 @pytest.mark.native

@@ -10,6 +10,8 @@ from deep_ep_py import _native
 from deep_ep_py.exchange.checks import ID_DTYPES, check_int, check_tensor
 from deep_ep_py.layout import MAX_EXPERTS, MAX_RANKS
 
+_MAX_GROUP_PLACES = 1 << 20
+
 
 class Plan(NamedTuple):
     """For each layer. All are int64."""
@@ -87,6 +89,7 @@ def _checked_topology(
     num_gpus = check_int("num_gpus", num_gpus, 1, MAX_RANKS)
     if num_groups % num_nodes:
         num_groups = num_nodes = 1
+    check_int("num_groups times num_nodes", num_groups * num_nodes, 1, _MAX_GROUP_PLACES)
     _check_multiple("The number of experts", num_experts, "num_groups", num_groups)
     _check_multiple("num_gpus", num_gpus, "num_nodes", num_nodes)
     _check_multiple("num_replicas", num_replicas, "num_gpus", num_gpus)
