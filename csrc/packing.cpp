@@ -284,7 +284,7 @@ bool Packing::reach(double limit, Word work) {
   limit_ = limit, work_ = work;
   descend();
   for (double least = excess(); heaviest() > limit + kRounding;) {
-    if (work_ <= 0 || num_ranks_ == 1) return false;
+    if (work_ <= 0) return false;
     journal_.clear();
     for (int count = 1 + random_() % 3; count > 0; --count) shake();
     descend();
@@ -298,7 +298,10 @@ void Packing::minimize(double floor, Word work) {
   limit_ = floor, work_ = work / 2;
   descend();
   work_ += work / 2;
-  while (best_heaviest_ > floor + kRounding && reach(std::max(floor, best_heaviest_ * (1 - kStep)), work_)) note_best();
+  while (work_ > 0 && best_heaviest_ > floor + kRounding) {
+    reach(std::max(floor, best_heaviest_ * (1 - kStep) - 2 * kRounding), work_);
+    note_best();
+  }
   assign(best_slots_);
 }
 

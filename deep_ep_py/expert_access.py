@@ -45,17 +45,16 @@ class ExpertAccess(Endpoint):
         """
         session, start_ns = self._session, time.monotonic_ns()
 
-        def check(roll: dict[int, int]) -> tuple[Placement, dict]:
+        def check() -> tuple[Placement, dict]:
             count = check_int("num_experts", num_experts, 1, MAX_EXPERTS)
             number = self._placements.count if layer is None else check_int("layer", layer, 0, MAX_ROWS)
             by_rank = parse_slots(slots, count, session.num_ranks)
             check_complete(absent_from(by_rank, count, range(session.num_ranks)))
             terms = {"the layer": number, "num_experts": count, "the placement": by_rank}
-            return Placement(by_rank, count, self.rank, self.device, number, roll), terms
+            return Placement(by_rank, count, self.rank, self.device, number), terms
 
         def declare() -> Placement:
-            roll = agreement.call_roll(session)
-            return agreement.agree(session, "place_experts", roll, functools.partial(check, roll))
+            return agreement.agree(session, "place_experts", agreement.call_roll(session), check)
 
         placement = agreement.run_together(session, "place_experts", declare)
         self._placements.add(placement)

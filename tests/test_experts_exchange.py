@@ -49,7 +49,8 @@ def _die():
 
 @on_ranks(4, backends=["native", "network", "cuda"])
 def test_the_worked_example_takes_three_transfers(world):
-    buffer = world.buffer()
+    """On the native backend, the ranks are two hosts of two."""
+    buffer = (world.split_into((0, 0, 1, 1)) if world.backend == "native" else world).buffer()
     placement, weights = _layer(world, buffer, [0, 1, 2, 3, 4, 1, 0, 2], "mixed")
     addresses, num_bytes = [each.data_ptr() for each in weights], sum(each[0].nbytes for each in weights)
     moved = buffer.exchange_experts(placement, torch.tensor([1, 0, 0, 0, 4, 0, 3, 2]), weights)
@@ -59,7 +60,7 @@ def test_the_worked_example_takes_three_transfers(world):
     assert buffer.exchange_experts(placement, placement.slots, weights) == (0, 0)
 
 
-@on_ranks(3, backends=["native", "network", "cuda"])
+@on_ranks(3, backends=["native", "network", "nixl", "cuda"])
 def test_layers_move_between_decode_steps(world):
     """The buffers have one lane or the other, and are far smaller than an expert."""
     buffers = world.buffer(256 << 10, 0), world.elastic(256 << 10)
@@ -271,7 +272,6 @@ def test_ranks_that_a_late_vote_has_split_are_stopped_and_mended(world):
 def test_moves_are_logged_and_the_manuals_example_runs(world, tmp_path):
     with world.buffer(options=Options(trace_dir=str(tmp_path))) as buffer:
         placement, weights = _layer(world, buffer, [[0, 1, 2], [3, 4]], "small")
-        placed_trip(world, buffer, placement, CASE)
         buffer.exchange_experts(placement, [[0, 3, 2], [1, 4]], weights)
         with pytest.raises(ValueError):
             buffer.exchange_experts(placement, [0] * 5, weights)

@@ -80,7 +80,7 @@ def test_any_shape_load_and_current_placement():
         num_experts, num_ranks = num_groups * size, num_nodes * per_node
         per_rank = -(-num_experts // num_ranks) + int(random.choice([0, 0, 1, 2, 9]))
         topology = Topology(num_experts, per_rank * num_ranks, num_groups, num_nodes, num_ranks)
-        loads = random.choice([0, 1, 1, 7, 1000], num_experts) * random.choice([0, 1e-300, 1, 1e300])
+        loads = random.choice([0, 1, 1, 7, 1000, 10 ** (seed % 14)], num_experts) * random.choice([0, 1e-300, 1, 1e290])
         fresh, tolerance = _plan(loads, topology), float(random.choice([0, 0.02, 5]))
         assert fresh == _plan(loads, topology)
         current = random.integers(-1, num_experts, topology.num_replicas).tolist()

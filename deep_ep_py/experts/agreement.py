@@ -15,7 +15,7 @@ from deep_ep_py.kernels.interface import Report
 from deep_ep_py.layout import LaneLayout
 
 Result = TypeVar("Result")
-_NUM_TERMS = 6
+_NUM_TERMS = 5  # the most that any call compares
 
 
 class Refused(Exception):
@@ -66,9 +66,9 @@ def gather(session: Session, words: Sequence[int]) -> dict[int, list[int]]:
     return {rank: values[start] for rank, (start, end) in spans if end > start and rank not in masked}
 
 
-def call_roll(session: Session) -> dict[int, int]:
-    """The ranks that are there, each with a number for its host. It makes every rank notice those that are not."""
-    return {rank: host for rank, (host,) in gather(session, [min(session.local_ranks)]).items()}
+def call_roll(session: Session) -> Collection[int]:
+    """The ranks that are there. A call makes every rank mask those that have died since the last."""
+    return gather(session, [0]).keys() if session.layout.can_shrink else range(session.num_ranks)
 
 
 def agree(session: Session, call: str, roll: Collection[int], check: Callable[[], tuple[Result, dict]]) -> Result:

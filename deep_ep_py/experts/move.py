@@ -48,11 +48,11 @@ class LayerMove:
 
     def run(self) -> Moved:
         session = self._session
-        roll = agreement.call_roll(session) if session.layout.can_shrink else range(session.num_ranks)
+        roll = agreement.call_roll(session)
         staged = agreement.agree(session, CALL, roll, lambda: self._check(roll, *self._given))
         if self.new == self.old:
             return Moved(0, 0)
-        sends = schedule.plan_sends(self.old, self.new, {rank: self._placement.hosts[rank] for rank in roll})
+        sends = schedule.plan_sends(self.old, self.new, {rank: session.link.host_of[rank] for rank in roll})
         self._receive(sends, staged)
         writes = self._plan_writes(staged)
         is_ready = writes is not None and agreement.masked_ranks(session).isdisjoint(roll)
@@ -92,7 +92,6 @@ class LayerMove:
             staged |= self._restored(restored, expert)
         return staged, {
             "the layer": (placement.layer, num_experts),
-            "the ranks' hosts": placement.hosts,
             "the current placement": self.old,
             "the new placement": self.new,
             "the weights' dtypes and shapes": [(weight.dtype, weight.shape) for weight in self.weights],

@@ -1,7 +1,7 @@
 """Which expert each slot of each rank holds, for one layer."""
 
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,13 +23,9 @@ class Placement:
     A dispatch treats each slot as an expert of its own. Its tables never move, so a CUDA graph follows a change.
     """
 
-    def __init__(
-        self, by_rank: ByRank, num_experts: int, rank: int, device: torch.device, layer: int, hosts: Mapping[int, int]
-    ) -> None:
+    def __init__(self, by_rank: ByRank, num_experts: int, rank: int, device: torch.device, layer: int) -> None:
         self.num_experts, self.layer, self.rank, self.device = num_experts, layer, rank, device
         self.num_ranks, self.num_local_slots = len(by_rank), len(by_rank[rank])
-        self.hosts = [hosts.get(each, each) for each in range(self.num_ranks)]
-        """The first rank on each rank's host."""
         sizes = [len(slots) for slots in by_rank]
         # The fewest experts of which every rank's usual share has room for its slots. Even ranks leave none unused.
         most = max(sizes)

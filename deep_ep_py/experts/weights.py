@@ -108,8 +108,8 @@ def as_integers(name: str, tensor: Any) -> Tensor:
 def _most_row_bytes(lane: layout.LaneLayout) -> int:
     """Rows are short enough for several to fit a round, so that little of a small buffer goes unused."""
     route = layout.RouteFormat.of(0, lane.num_ranks, lane.num_ranks, MOST_TARGETS, layout.Rows.BY_RANK)
-    message = layout.DispatchFormat.of(route, torch.uint8, 1)
-    room = lane.part_bytes - message.header_bytes - message.payload_offset
+    shortest = layout.DispatchFormat.of(route, torch.uint8, layout.ROW_ALIGNMENT)
+    room = layout.ROW_ALIGNMENT + (lane.slot_bytes - shortest.slot_bytes(1)) // lane.num_ranks
     if room < layout.ROW_ALIGNMENT:
         raise ValueError("The buffer is too small to move weights. Build it with the bytes that a size hint gives.")
     return max(layout.ROW_ALIGNMENT, min(_MOST_ROW_BYTES, room // 4) // layout.ROW_ALIGNMENT * layout.ROW_ALIGNMENT)
