@@ -207,6 +207,7 @@ def main():
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--layers", nargs="+", choices=LAYERS, default=list(LAYERS))
     parser.add_argument("--loads", type=int, default=1000, help="seeded loads, divided among the shapes")
+    parser.add_argument("--shrink", action="store_true", help="move weights on a buffer with enable_shrink")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--real-routing", action="store_true", help="add Granite's own routing (a 2.5 GB download)")
     args = parser.parse_args()
@@ -219,7 +220,7 @@ def main():
     if "weights" in args.parts:
         group = dist.new_group(backend="nccl") if ranks.device.type == "cuda" else None
         num_bytes = Buffer.get_dispatch_config(ranks.size).get_nvl_buffer_size_hint(2 * 7168, ranks.size)
-        buffer = Buffer(dist.group.WORLD, num_bytes, device=ranks.device)
+        buffer = Buffer(dist.group.WORLD, num_bytes, enable_shrink=args.shrink, device=ranks.device)
         for name in args.layers:
             for count in (1, LAYERS[name][0]):
                 timings = results[f"{name}, {count} moved"] = ranks.time(movers(ranks, buffer, group, name, count))

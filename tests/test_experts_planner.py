@@ -88,6 +88,11 @@ def test_any_shape_load_and_current_placement():
         assert ours <= balance.heaviest(loads, fresh, topology) * (1 + tolerance + 1e-9)
 
 
+def test_a_node_whose_loads_are_lost_in_rounding():
+    for exponent in range(8, 14):
+        _plan([10.0**exponent, 0, 0, 0, 0, 0, 9, 1, 2, 5, 30, 7], Topology(12, 12, 2, 2, 6))
+
+
 def test_the_largest_layer_and_no_layer():
     loads = torch.rand(1, 1 << 15, generator=torch.Generator().manual_seed(0)).bfloat16()
     assert rebalance_experts(loads, 1 << 16, 8, 4, 1024).replica_counts.min() == 1
