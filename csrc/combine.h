@@ -5,7 +5,7 @@
 
 namespace deep_ep {
 
-class CombineStep : Step {
+class CombineStep : public Step {
  public:
   CombineStep(const Peers& peers, const LaneLayout& layout, const RowKernels& rows, const CombineFormat& format)
       : Step(peers, layout, rows, format.route), format_(format) {}
@@ -37,6 +37,7 @@ class CombineStep : Step {
   // combine_send.cpp
   bool match_picks(const CombineArgs& args);
   bool plan_message(int peer, Word sequence, Word round, const CombineArgs& args);
+  bool lend_rows(int peer, Word sequence, const CombineArgs& args);
   bool plan_entry(Word index, char* pick_rows, char* record, const CombineArgs& args);
   void write_messages(bool are_copies, const CombineArgs& args) const;
   void post(Word sequence, int ticket, Audience audience, const CombineArgs& args) const;
@@ -45,6 +46,7 @@ class CombineStep : Step {
   bool plan_host_sums(int peer, Word sequence, const CombineArgs& args);
 
   // combine_receive.cpp
+  bool borrow_rows(Word sequence, const CombineArgs& args);
   bool plan_by_pick(Word sequence, const CombineArgs& args);
   bool plan_by_rank(Word sequence, Word round, const CombineArgs& args);
   void write_outputs(const CombineArgs& args) const;
@@ -98,8 +100,8 @@ class CombineStep : Step {
   const CombineFormat format_;
   Sums sums_;
   std::vector<Choice> choices_;
-  std::vector<int32_t> counts_, return_rows_, ranks_;
-  std::vector<const char*> returned_;
+  std::vector<int32_t> counts_, return_rows_, first_rows_, ranks_;
+  std::vector<const char*> returned_, borrowed_;
 };
 
 }  // namespace deep_ep

@@ -1,4 +1,4 @@
-// Where each row lies follows from this rank's own ids. Nothing that a peer wrote serves as an index.
+// Where each row lies follows from this rank's own ids. Only a loan's offsets come from a peer, and they are checked.
 #include "combine.h"
 
 namespace deep_ep {
@@ -6,6 +6,7 @@ namespace deep_ep {
 bool CombineStep::receive(int, int ticket, Word round, const CombineArgs& args) {
   const Word sequence = lane_.sequence_of(ticket);
   if (!lane_.await_messages(sequence, args.wait_stats)) return false;
+  if (!borrow_rows(sequence, args)) return false;
   sums_.clear();
   counts_.assign(num_ranks_, 0);
   if (!(format_.by_pick ? plan_by_pick(sequence, args) : plan_by_rank(sequence, round, args))) {
@@ -15,12 +16,25 @@ bool CombineStep::receive(int, int ticket, Word round, const CombineArgs& args) 
     if (!format_.by_pick && counts_[peer] != lane_.count(peer, sequence)) return peers_.fail(kCorrupt, peer);
   }
   write_outputs(args);
+  if (!borrow_rows(sequence, args)) return false;  // a lender that has failed meanwhile may have changed its rows
   lane_.give_credit(sequence);
+  return true;
+}
+
+bool CombineStep::borrow_rows(Word sequence, const CombineArgs& args) {
+  if (!args.loan) return true;
+  __atomic_thread_fence(__ATOMIC_ACQUIRE);  // rows are read before the second look at their lender
+  borrowed_.assign(num_ranks_, nullptr);
+  for (int peer = 0; peer < num_ranks_; ++peer) {
+    const Loan* loan = lane_.loan_from(peer, sequence);
+    if (loan && !(borrowed_[peer] = peers_.borrow(peer, *loan))) return false;
+  }
   return true;
 }
 
 bool CombineStep::plan_by_pick(Word sequence, const CombineArgs& args) {
   find_return_rows(args.sent, args.num_tokens, return_rows_);
+  if (args.loan) first_rows_ = return_rows_;
   returned_.resize(num_topk_);
   const Choice* choices = saved_choices(sequence, args);
   Word own_entry = find_entry(rank_, 0, args);
@@ -31,7 +45,15 @@ bool CombineStep::plan_by_pick(Word sequence, const CombineArgs& args) {
       returned_[k] = nullptr;
       if (ids[k] < 0) continue;
       const int peer = owner_[ids[k]];
-      returned_[k] = lane_.pick_rows(rank_, peer, sequence) + return_rows_[peer]++ * format_.record_bytes;
+      const char* pick_rows = lane_.pick_rows(rank_, peer, sequence);
+      const Word row = return_rows_[peer]++;
+      returned_[k] = pick_rows + row * format_.record_bytes;
+      if (args.loan && borrowed_[peer]) {
+        const Word first = first_rows_[peer];
+        const Word offset = reinterpret_cast<const Word*>(pick_rows + first * format_.record_bytes)[row - first];
+        if (offset < 0 || offset > lane_.loan_from(peer, sequence)->num_bytes - format_.token_bytes) return false;
+        returned_[k] = borrowed_[peer] + offset;
+      }
       if (!skips_slot(peer, args)) continue;
       if (own_entry >= args.num_entries) return false;
       returned_[k] = row_of(entry_of(own_entry, args)[kPicksAt + k], args);

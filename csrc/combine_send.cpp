@@ -37,7 +37,7 @@ class RecordWriter {
 bool CombineStep::send(int ticket, Word round, const CombineArgs& args) {
   if (route_.rows == kPadded && !match_picks(args)) return false;
   const Word sequence = lane_.next_sequence();
-  if (!lane_.await_credit(sequence)) return false;
+  if ((args.loan && !lane_.offer(sequence, *args.loan)) || !lane_.await_credit(sequence)) return false;
 
   // The caller may change its ids and weights before a hook sums the rows.
   if (format_.by_pick) std::copy(choices_.begin(), choices_.end(), saved_choices(sequence, args));
@@ -45,7 +45,10 @@ bool CombineStep::send(int ticket, Word round, const CombineArgs& args) {
   counts_.assign(num_ranks_, 0);
   for (int i = 1; i <= num_ranks_; ++i) {
     const int peer = (rank_ + i) % num_ranks_;
-    if (!peers_.is_masked(peer) && !plan_message(peer, sequence, round, args)) return peers_.fail(kCorrupt, peer);
+    if (peers_.is_masked(peer)) continue;
+    const bool lends = args.loan && lane_.loan_from(peer, sequence);
+    if (!(lends ? lend_rows(peer, sequence, args) : plan_message(peer, sequence, round, args)))
+      return peers_.fail(kCorrupt, peer);
   }
   write_messages(returns_copies(), args);
   post(sequence, ticket, format_.by_host ? kDirect : kEveryone, args);
@@ -117,6 +120,26 @@ bool CombineStep::plan_message(int peer, Word sequence, Word round, const Combin
     const auto [low, high] = std::minmax_element(sums_.outs.begin() + first_sum, sums_.outs.end());
     extents_[peer] = {*low - lane_.slot(peer, sequence), *high - *low + format_.record_bytes};
   }
+  return true;
+}
+
+// Where the peer expects its first row, it gets each row's offset in the loan.
+bool CombineStep::lend_rows(int peer, Word sequence, const CombineArgs& args) {
+  const Word begin = find_entry(peer, 0, args), end = find_entry(peer, args.round_tokens, args);
+  const Word first = begin < end ? entry_of(begin, args)[kReturnRowAt] : 0;
+  if (first < 0) return false;
+  Word* offsets = reinterpret_cast<Word*>(lane_.pick_rows(peer, rank_, sequence) + first * format_.record_bytes);
+  Word count = 0;
+  for (Word index = begin; index < end; ++index) {
+    const int32_t* rows = entry_of(index, args) + kPicksAt;
+    for (Word k = 0; k < num_topk_; ++k) {
+      if (rows[k] == -1) continue;
+      const char* row = row_of(rows[k], args);
+      if (!row || first + count >= args.round_tokens * num_topk_) return false;
+      offsets[count++] = row - args.x;
+    }
+  }
+  extents_[peer] = {first * format_.record_bytes, count * format_.record_bytes};  // what the peer will read
   return true;
 }
 

@@ -14,7 +14,7 @@ constexpr Word kRowAlignment = 64;
 
 constexpr Word align(Word value, Word alignment) { return (value + alignment - 1) / alignment * alignment; }
 
-enum Phase : int { kSend = 1, kForward = 2, kPeek = 4, kReceive = 8 };
+enum Phase : int { kSend = 1, kForward = 2, kPeek = 4, kReceive = 8, kReclaim = 16 };
 enum Dtype : Word { kBfloat16, kFloat16, kFloat32 };
 enum Rows : Word { kPadded, kByRank, kPacked };
 enum Cast : Word { kNoCast, kFp8, kFp8RoundScale, kFp8Ue8m0 };
@@ -64,6 +64,16 @@ struct Line {
   Word sequence, count;
   Terms terms;
   Extent extent;
+};
+
+// Memory that other processes can map.
+struct Loan {
+  Word fd, name[2], num_bytes;
+};
+
+struct CreditLine {
+  Word credits[2], loan_sequence;
+  Loan loan;
 };
 
 struct Counters {
@@ -132,6 +142,7 @@ struct CombineArgs {
   Word id_bytes;
   const float* topk_weights;
   Word* wait_stats;
+  const Loan* loan;
   const float* row_weights;
   float* out_weights;
   const char* biases[2];

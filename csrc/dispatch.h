@@ -5,7 +5,7 @@
 
 namespace deep_ep {
 
-class DispatchStep : Step {
+class DispatchStep : public Step {
  public:
   DispatchStep(const Peers& peers, const LaneLayout& layout, const RowKernels& rows, const DispatchFormat& format)
       : Step(peers, layout, rows, format.route),

@@ -30,7 +30,8 @@ void bind_step(py::module_& module, const char* name) {
         phases &= ~kSend;
         if ((phases & kForward) && !step.forward(ticket, args)) return phases;
         phases &= ~kForward;
-        return phases && !step.receive(phases, ticket, round, args) ? phases : 0;
+        if ((phases & (kPeek | kReceive)) && !step.receive(phases, ticket, round, args)) return phases;
+        return (phases & kReclaim) && !step.reclaim(ticket) ? int{kReclaim} : 0;
       });
 }
 
@@ -56,11 +57,11 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Peers>(module, "Peers")
       .def(py::init([](int rank, const std::vector<uintptr_t>& bases, const std::vector<uintptr_t>& sleepers,
                        const std::vector<std::tuple<int, int, bool>>& way_tuples, uintptr_t report, Word control_offset,
-                       bool can_shrink, Word busy_ns, std::function<void()> poll) {
+                       bool can_shrink, Word busy_ns, std::function<void()> poll, Borrow borrow) {
         std::vector<Way> ways;
         for (const auto& [via, holder, is_gathered] : way_tuples) ways.push_back({via, holder, is_gathered});
         return new Peers(rank, as_pointers<char>(bases), as_pointers<int32_t>(sleepers), ways,
-                         reinterpret_cast<Word*>(report), control_offset, can_shrink, busy_ns, poll);
+                         reinterpret_cast<Word*>(report), control_offset, can_shrink, busy_ns, poll, borrow);
       }))
       .def("meet", &Peers::meet, py::call_guard<py::gil_scoped_release>());
   py::class_<Router>(module, "Router")

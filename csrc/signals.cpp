@@ -21,6 +21,8 @@ Word now_ns() { return std::chrono::nanoseconds(std::chrono::steady_clock::now()
 
 Audience audience_of(Wait wait) { return wait == kNeighbours ? kDirect : kEveryone; }
 
+bool has_reached(const Word& word, Word value) { return __atomic_load_n(&word, __ATOMIC_ACQUIRE) >= value; }
+
 void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
@@ -38,7 +40,7 @@ void wake(int32_t* sleeper) {
 }
 
 Peers::Peers(int rank, std::vector<char*> bases, std::vector<int32_t*> sleepers, std::vector<Way> ways, Word* report,
-             Word control_offset, bool can_shrink, Word busy_ns, std::function<void()> poll)
+             Word control_offset, bool can_shrink, Word busy_ns, std::function<void()> poll, Borrow borrow)
     : rank_(rank),
       bases_(std::move(bases)),
       sleepers_(std::move(sleepers)),
@@ -48,19 +50,21 @@ Peers::Peers(int rank, std::vector<char*> bases, std::vector<int32_t*> sleepers,
       busy_ns_(busy_ns),
       mask_(can_shrink ? tables() : nullptr),
       has_gathered_(std::any_of(ways_.begin(), ways_.end(), [](const Way& way) { return way.is_gathered; })),
-      poll_(std::move(poll)) {}
+      poll_(std::move(poll)),
+      borrow_(std::move(borrow)) {}
 
 void Peers::release(Word offset, Word value, Audience audience) const {
   for (int peer = 0; peer < size(); ++peer) {
     if (is_in(audience, peer)) __atomic_store_n(reinterpret_cast<Word*>(base(peer) + offset), value, __ATOMIC_RELEASE);
   }
-  // Pairs with the fence in acquire(): either the sleeper sees the word, or this rank sees the sleeper.
+  // Pairs with the fence in await(): either the sleeper sees the word, or this rank sees the sleeper.
   __atomic_thread_fence(__ATOMIC_SEQ_CST);
   for (int32_t* sleeper : sleepers_) wake(sleeper);
 }
 
-bool Peers::acquire(Wait wait, Word offset, Word value, Word* wait_stats, bool at_holders) const {
-  Word *missing = report_ + kColumnsAt + kMissing * size(), *totals = report_ + kColumnsAt + kWaitedNs * size();
+template <class HasCome>
+bool Peers::await(Wait wait, Word* wait_stats, const HasCome& has_come) const {
+  Word *missing = this->missing(), *totals = report_ + kColumnsAt + kWaitedNs * size();
   int num_missing = 0;
   for (int peer = 0; peer < size(); ++peer) num_missing += missing[peer] = is_in(audience_of(wait), peer);
   // Each rank that is still missing is charged the time since the last look.
@@ -69,8 +73,7 @@ bool Peers::acquire(Wait wait, Word offset, Word value, Word* wait_stats, bool a
       if (!missing[peer]) continue;
       if (wait_stats) wait_stats[peer] += waited_ns;
       totals[peer] += waited_ns;
-      const char* word = base(at_holders ? ways_[peer].holder : rank_) + offset + peer * kLineBytes;
-      if (__atomic_load_n(reinterpret_cast<const Word*>(word), __ATOMIC_ACQUIRE) >= value) {
+      if (has_come(peer)) {
         missing[peer] = 0;
         --num_missing;
       }
@@ -99,12 +102,21 @@ bool Peers::acquire(Wait wait, Word offset, Word value, Word* wait_stats, bool a
     const Word now = now_ns();
     if (look(now - std::exchange(last, now))) return true;
   }
-  for (int peer = 0; at_holders && peer < size(); ++peer) {
-    if (missing[peer]) missing[ways_[peer].holder] = 1;  // a relay cannot deliver to a rank that has stopped
-  }
   report_[kPositionAt] = control().resets;
   report_[kPositionAt + 1] = 3 * control().sends + wait;
   return fail(kWaiting);
+}
+
+bool Peers::acquire(Wait wait, Word offset, Word value, Word* wait_stats) const {
+  const char* words = base(rank_) + offset;
+  return await(wait, wait_stats,
+               [&](int peer) { return has_reached(*reinterpret_cast<const Word*>(words + peer * kLineBytes), value); });
+}
+
+const char* Peers::borrow(int peer, const Loan& loan) const {
+  const uintptr_t address = borrow_(peer, loan.fd, loan.name[0], loan.name[1], loan.num_bytes);
+  if (!address) await(kMessages, nullptr, [&](int other) { return other != peer; });
+  return reinterpret_cast<const char*>(address);
 }
 
 bool Peers::fail(Fault fault, Word a, Word b, Word c) const {
@@ -152,6 +164,35 @@ bool Lane::await_messages(Word sequence, Word* wait_stats, Wait wait) const {
     }
   }
   return true;
+}
+
+bool Lane::await_holders(Word sequence, Word* wait_stats) const {
+  const auto has_come = [&](int peer) {
+    return has_reached(line(peers_.way(peer).holder, peer, sequence).sequence, sequence);
+  };
+  if (!peers_.has_gathered() || peers_.await(kMessages, wait_stats, has_come)) return true;
+  for (int peer = 0; peer < peers_.size(); ++peer) {
+    if (!has_come(peer)) peers_.missing()[peers_.way(peer).holder] = 1;  // a relay cannot deliver to a stopped rank
+  }
+  return false;
+}
+
+bool Lane::offer(Word sequence, const Loan& loan) const {
+  const int rank = peers_.rank();
+  if (credit_line(rank, rank).loan_sequence != sequence) {  // or else this is a second try, and peers may be reading it
+    for (int peer = 0; peer < peers_.size(); ++peer) credit_line(peer, rank).loan = loan;
+    peers_.release(reinterpret_cast<char*>(&credit_line(rank, rank).loan_sequence) - peers_.base(rank), sequence);
+  }
+  return peers_.await(kCredit, nullptr, [&](int peer) {
+    return has_reached(credit_line(rank, peer).loan_sequence, sequence) ||
+           has_reached(line(rank, peer, sequence).sequence, sequence);
+  });
+}
+
+bool Lane::await_borrowers(Word sequence) const {
+  return peers_.await(kCredit, nullptr, [&](int peer) {
+    return !loan_from(peer, sequence) || has_reached(credit_line(peers_.rank(), peer).credits[sequence & 1], sequence);
+  });
 }
 
 void Lane::give_credit(Word sequence) const {

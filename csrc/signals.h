@@ -15,13 +15,16 @@ void wake(int32_t* sleeper);
 // A combine by host signals in two goes: to the peers that get this rank's own rows, then to those that get sums.
 enum Audience { kEveryone, kDirect, kGathered };
 
+// Maps a rank's loan, given as its words. It returns 0 once that rank can no longer vouch for the memory.
+using Borrow = std::function<uintptr_t(int, Word, Word, Word, Word)>;
+
 // The ranks of one buffer, as this process maps them.
 class Peers {
  public:
   // `sleepers[r]` is the futex word on which rank r sleeps. A wait keeps its core for `busy_ns` before it sleeps.
   // If there is a `poll`, it calls that in place of both.
   Peers(int rank, std::vector<char*> bases, std::vector<int32_t*> sleepers, std::vector<Way> ways, Word* report,
-        Word control_offset, bool can_shrink, Word busy_ns, std::function<void()> poll);
+        Word control_offset, bool can_shrink, Word busy_ns, std::function<void()> poll, Borrow borrow);
 
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(bases_.size()); }
@@ -40,10 +43,16 @@ class Peers {
   // Stores `value` at `offset` of every rank's buffer, after all that this rank has read or written so far.
   void release(Word offset, Word value, Audience audience = kEveryone) const;
 
+  // Waits until `has_come(peer)` for each rank. Gives up after a few milliseconds, so that Python can look for signals,
+  // deaths and the deadline.
+  template <class HasCome>
+  bool await(Wait wait, Word* wait_stats, const HasCome& has_come) const;
   // Waits until each rank's word, one line after another from `offset` of this buffer, has reached `value`.
-  // Gives up after a few milliseconds, so that Python can look for signals, deaths and the deadline.
-  // With `at_holders`, each rank's word is that in the buffer of its holder.
-  bool acquire(Wait wait, Word offset, Word value, Word* wait_stats = nullptr, bool at_holders = false) const;
+  bool acquire(Wait wait, Word offset, Word value, Word* wait_stats = nullptr) const;
+  Word* missing() const { return report_ + kColumnsAt + kMissing * size(); }
+
+  // Null, with a report that says to wait for `peer`, if its loan cannot be used.
+  const char* borrow(int peer, const Loan& loan) const;
 
   // Writes a report. Returns false, for the caller to pass on.
   bool fail(Fault fault, Word a = 0, Word b = 0, Word c = 0) const;
@@ -64,6 +73,7 @@ class Peers {
   const Word* mask_;
   bool has_gathered_;
   std::function<void()> poll_;
+  Borrow borrow_;
 };
 
 // Two slots, used in turn by numbered calls.
@@ -99,9 +109,15 @@ class Lane {
   // Whether every rank has posted this call, on the same terms.
   bool await_messages(Word sequence, Word* wait_stats, Wait wait = kMessages) const;
   // Whether the messages to this host's gateways have come too.
-  bool await_holders(Word sequence, Word* wait_stats) const {
-    return !peers_.has_gathered() || peers_.acquire(kMessages, lines_offset(sequence), sequence, wait_stats, true);
+  bool await_holders(Word sequence, Word* wait_stats) const;
+  // Offers a loan to every rank, and waits until each has offered one too or has posted without.
+  bool offer(Word sequence, const Loan& loan) const;
+  const Loan* loan_from(int peer, Word sequence) const {
+    const CreditLine& theirs = credit_line(peers_.rank(), peer);
+    return peer != peers_.rank() && theirs.loan_sequence == sequence ? &theirs.loan : nullptr;
   }
+  // Whether the ranks that offered a loan for this call have read it.
+  bool await_borrowers(Word sequence) const;
   void give_credit(Word sequence) const;
 
  private:
@@ -112,6 +128,9 @@ class Lane {
   }
   Line& line(int owner, int sender, Word sequence) const {
     return *reinterpret_cast<Line*>(peers_.base(owner) + lines_offset(sequence) + sender * kLineBytes);
+  }
+  CreditLine& credit_line(int owner, int peer) const {
+    return *reinterpret_cast<CreditLine*>(head(owner) + layout_.credits_offset + peer * kLineBytes);
   }
   Counters& counters() const { return *reinterpret_cast<Counters*>(head(peers_.rank()) + layout_.counters_offset); }
 

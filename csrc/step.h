@@ -54,6 +54,9 @@ inline Word sequence_of_route(const int32_t* sent) {
 
 // One kind of call on one lane.
 class Step : protected Router {
+ public:
+  bool reclaim(int ticket) const { return lane_.await_borrowers(lane_.sequence_of(ticket)); }
+
  protected:
   Step(const Peers& peers, const LaneLayout& layout, const RowKernels& rows, const RouteFormat& route)
       : Router(peers, route), lane_(peers, layout), rows_(rows), extents_(num_ranks_) {}

@@ -16,6 +16,7 @@ class Peers:
         can_shrink: bool,
         busy_ns: int,
         poll: Callable[[], None] | None,
+        borrow: Callable[..., int] | None,
     ) -> None: ...
     def meet(self, phases: int) -> int: ...
 

@@ -153,7 +153,10 @@ class LaneLayout:
 
     @property
     def credits_offset(self) -> int:
-        """One line per peer. Its word `slot` is the last call that the peer has read from that slot of its own."""
+        """One line per peer. Its word `slot` is the last call that the peer has read from that slot of its own.
+
+        From word 2 on it holds the zero-copy rows that the peer offers: the call, then four words that name them.
+        """
         return 2 * self.num_ranks * LINE_BYTES
 
     @property

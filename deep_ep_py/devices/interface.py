@@ -31,10 +31,11 @@ class View(NamedTuple):
 class Block:
     """A storage that a call asks for, and the tensors to cut from it. Callers keep one, as it compares by identity."""
 
-    def __init__(self, num_bytes: int, *views: View, is_dense: bool) -> None:
+    def __init__(self, num_bytes: int, *views: View, is_dense: bool, is_shared: bool = False) -> None:
         self.num_bytes = num_bytes
         self.views = views
         self.is_dense = is_dense  # whether the call writes all of it
+        self.is_shared = is_shared  # whether other processes can map it; only on the CPU
 
 
 class Device(Protocol):

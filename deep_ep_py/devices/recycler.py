@@ -10,6 +10,7 @@ import torch
 from deep_ep_py import libc
 from deep_ep_py.devices.interface import Block
 from deep_ep_py.layout import align
+from deep_ep_py.links.segment import new_segment
 
 _MAX_TRACKED = 128  # past this, the oldest storage is simply left to its holder
 _MAX_IDLE_TAKES = 1024  # a storage that this many calls have not needed is freed
@@ -27,7 +28,10 @@ class _Tracked:
     def __init__(self, block: Block) -> None:
         # Sizes go up in steps of an eighth, so that a slightly larger batch finds room.
         self.num_bytes = align(block.num_bytes + 1, 1 << max(block.num_bytes.bit_length() - 4, 0))
-        self.storage = torch.UntypedStorage(self.num_bytes, device="cpu")
+        if block.is_shared:
+            self.storage = new_segment(self.num_bytes).untyped_storage()
+        else:
+            self.storage = torch.UntypedStorage(self.num_bytes, device="cpu")
         self.address = self.storage.data_ptr()
         self.last_take = 0
         if block.is_dense and self.num_bytes >= 2 * _HUGE_PAGE_BYTES:
@@ -78,7 +82,10 @@ class Recycler:
     def _make_room(self, block: Block) -> _Tracked:
         """Cuts an idle storage of about the right size anew, or else makes one."""
         self._prune()
-        idle = [tracked for tracked in self._tracked if tracked.block.is_dense == block.is_dense and tracked.is_idle()]
+        kind = block.is_dense, block.is_shared
+        idle = [
+            each for each in self._tracked if (each.block.is_dense, each.block.is_shared) == kind and each.is_idle()
+        ]
         for tracked in idle:
             if block.num_bytes <= tracked.num_bytes <= 1.5 * block.num_bytes:
                 tracked.cut(block)

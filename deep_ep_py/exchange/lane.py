@@ -29,9 +29,9 @@ class Lane:
         self._pending: list[Receipt | None] = [None, None]
         self._turn = 0
 
-    def exchange(self, step: Step[Args], args: Args) -> None:
+    def exchange(self, step: Step[Args], args: Args, phases: int = SEND | RECEIVE) -> None:
         """Sends and receives one round."""
-        self._start(step, SEND | RECEIVE, 0, args)
+        self._start(step, phases, 0, args)
 
     def send(self, step: Step[Args], args: Args, round_index: int, memory: Any) -> Receipt:
         ticket = self._start(step, SEND | FORWARD, round_index, args)

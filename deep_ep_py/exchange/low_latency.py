@@ -15,17 +15,20 @@ from deep_ep_py import layout
 from deep_ep_py.devices.interface import Block, Device, View
 from deep_ep_py.exchange.checks import ID_DTYPES, address_of, check_hidden, check_ids, check_int, check_tensor
 from deep_ep_py.exchange.lane import Lane, Receipt
-from deep_ep_py.kernels.interface import CombineArgs, DispatchArgs, Kernels, Step
+from deep_ep_py.kernels.interface import RECEIVE, RECLAIM, SEND, CombineArgs, DispatchArgs, Kernels, Step
 from deep_ep_py.layout import FLOAT_DTYPES, MAX_ROWS, Cast, CombineFormat, DispatchFormat, RouteFormat, Rows, align
+from deep_ep_py.links.loans import Loans
 
 _MAX_PLANS = 4096
 _MAX_SHAPES = 64
+_LEAST_LENT_BYTES = 512 << 10  # less is copied sooner than ranks agree on a loan
 
 
 class _CombinePlan(NamedTuple):
     step: Step[CombineArgs]
     id_bytes: int
     out: Block
+    is_worth_a_loan: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +81,8 @@ class LowLatencyHandle:
 
 
 class LowLatency:
-    def __init__(self, rank: int, lane: Lane, kernels: Kernels, device: Device) -> None:
+    def __init__(self, rank: int, lane: Lane, kernels: Kernels, device: Device, loans: Loans | None) -> None:
+        self._loans = loans if kernels.is_synchronous else None
         self._rank, self._num_ranks = rank, lane.layout.num_ranks
         self._lane, self._kernels, self._device = lane, kernels, device
         self._plans: dict[tuple, _Plan] = {}
@@ -161,7 +165,7 @@ class LowLatency:
         except (AttributeError, KeyError):
             plan = self._plan_combine(x, topk_idx, topk_weights, handle.plan, bool(use_logfmt))
             combines[key, topk_weights.shape, topk_weights.dtype, topk_weights.device] = plan
-        step, id_bytes, out_block = plan
+        step, id_bytes, out_block, is_worth_a_loan = plan
         device = self._device
         x, topk_idx, topk_weights = x.contiguous(), topk_idx.contiguous(), topk_weights.contiguous()
         in_place = not defers_receive
@@ -190,7 +194,10 @@ class LowLatency:
         )
         if defers_receive:
             return out, self._lane.send(step, args, 0, (out.untyped_storage(), handle.memory, wait_stats))
-        self._lane.exchange(step, args)
+        if is_worth_a_loan and in_place and self._loans and (loan := self._loans.offer(args.x)):
+            self._lane.exchange(step, args._replace(loan=loan), SEND | RECEIVE | RECLAIM)
+        else:
+            self._lane.exchange(step, args)
         return out, None
 
     def zero_copy_rows(self, handle: LowLatencyHandle) -> Tensor:
@@ -265,7 +272,7 @@ class LowLatency:
             step=self._kernels.dispatch_step(self._lane.layout, message),
             max_tokens=max_tokens,
             rows=rows,
-            zero_copy=Block(rows.end_bytes, rows, is_dense=False),
+            zero_copy=Block(rows.end_bytes, rows, is_dense=False, is_shared=self._loans is not None),
             outputs=Block(outputs[-1].end_bytes, *outputs, is_dense=False),
             scales_offset=outputs[-1].offset_bytes,
             tables=Block(layout_range.end_bytes, recv_count, is_dense=False),
@@ -289,7 +296,12 @@ class LowLatency:
         if message not in shape.combine_steps:
             shape.combine_steps[message] = self._kernels.combine_step(self._lane.layout, message)
         out = View(x.dtype, (plan.num_tokens, kind.hidden))
-        return _CombinePlan(shape.combine_steps[message], topk_idx.itemsize, Block(out.end_bytes, out, is_dense=True))
+        is_worth_a_loan = (
+            bool(message.by_pick) and not use_logfmt and out.end_bytes * route.num_topk >= _LEAST_LENT_BYTES
+        )
+        return _CombinePlan(
+            shape.combine_steps[message], topk_idx.itemsize, Block(out.end_bytes, out, is_dense=True), is_worth_a_loan
+        )
 
     def _check_room(self, message: DispatchFormat | CombineFormat, max_tokens: int) -> None:
         if layout.round_tokens_in(self._lane.layout, message) >= max_tokens:

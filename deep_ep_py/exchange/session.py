@@ -100,7 +100,7 @@ class Session:
     def _open_lanes(self) -> None:
         """Handles belong to their lanes, so new lanes refuse the old ones."""
         self._lanes = [Lane(lane, self._watch, self.device) for lane in self.layout.lanes]
-        self.low_latency = LowLatency(self.rank, self._lanes[0], self._kernels, self.device)
+        self.low_latency = LowLatency(self.rank, self._lanes[0], self._kernels, self.device, self.link.loans)
         # With no bytes of their own, high-throughput calls take turns on the other lane.
         lane = self._lanes[bool(self.layout.high_throughput.num_bytes)]
         # A round over a relay costs trips across the network, which outweigh what the cache would save.

@@ -30,6 +30,7 @@ class CpuKernels:
             if site.has_own_core and (relay is None or relay.poll)
             else 0,  # or a relay's threads need the core
             None if relay is None else relay.poll,
+            None if site.link.loans is None else site.link.loans.borrow,
         )
 
     def dispatch_step(self, lane: LaneLayout, message: DispatchFormat) -> Step[DispatchArgs]:

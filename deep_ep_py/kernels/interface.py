@@ -18,6 +18,7 @@ SEND = 1  # wait for credit, write to every peer, release the lines
 FORWARD = 2  # in a combine by host: wait for this host's rows, sum them as a gateway, release the other hosts' lines
 PEEK = 4  # wait for the lines and fill the route's counts; the messages stay where they are
 RECEIVE = 8  # wait for the lines, read the messages, give credit
+RECLAIM = 16  # in a combine with a loan: wait until the ranks that borrowed have read the rows
 
 
 class CountArgs(NamedTuple):
@@ -79,6 +80,7 @@ class CombineArgs(NamedTuple):
     id_bytes: int = 0
     topk_weights: int = 0
     wait_stats: int = 0
+    loan: int = 0  # words that name x's memory. Two ranks that both pass them read each other's rows in place
     # Only with the other rows
     row_weights: int = 0
     out_weights: int = 0

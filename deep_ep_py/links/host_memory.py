@@ -12,6 +12,7 @@ from deep_ep_py.layout import BufferLayout
 from deep_ep_py.links import cuda_memory, nixl_agent
 from deep_ep_py.links.bootstrap import Bootstrap
 from deep_ep_py.links.interface import Link
+from deep_ep_py.links.loans import Loans
 from deep_ep_py.links.nixl_link import NixlCarrier
 from deep_ep_py.links.presence import Presence
 from deep_ep_py.links.relay import Relay, sparse_zeros
@@ -26,7 +27,7 @@ def connect(bootstrap: Bootstrap, presence: Presence, device: torch.device, layo
     near = {peer: each.memory for peer, each in enumerate(segments) if each is not None and peer in presence.pids}
     mirrors = {peer: sparse_zeros(layout.num_bytes) for peer in ranks if peer not in near}
     written = [mirror[span] for mirror in mirrors.values() for span in layout.spans_written_by(rank)]
-    memory, relay, name, reason = near[rank], None, "", ""
+    memory, relay, loans, name, reason = near[rank], None, None, "", ""
     with contextlib.ExitStack() as stack:
         if device.type == "cuda":
             memory = bootstrap.together(lambda: cuda_memory.pin(near, rank, written, device, stack))
@@ -35,6 +36,8 @@ def connect(bootstrap: Bootstrap, presence: Presence, device: torch.device, layo
             relay = Relay(carrier, presence, layout, {rank: near[rank]} | mirrors, bootstrap.timeout_secs)
             name = carrier.name
             stack.callback(relay.close)
+        elif device.type == "cpu" and not layout.can_shrink:  # a masked rank would go on reading
+            loans = stack.enter_context(contextlib.closing(Loans(presence)))
         return Link(
             memory=memory,
             addresses=[(near | mirrors)[peer].data_ptr() for peer in ranks],
@@ -42,6 +45,7 @@ def connect(bootstrap: Bootstrap, presence: Presence, device: torch.device, layo
             reasons=[reason if peer in mirrors else "" for peer in ranks],
             host_of=presence.host_of,
             relay=relay,
+            loans=loans,
             resources=(near, mirrors),
             close=stack.pop_all().close,
         )

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from deep_ep_py.links.loans import Loans
 from deep_ep_py.links.relay import Relay
 
 
@@ -33,6 +34,8 @@ class Link:
     host_of: list[int]
     """Ranks with the same number map each other's buffers."""
     relay: Relay | None = None
+    loans: Loans | None = None
+    """Where all ranks can read each other's zero-copy rows."""
     staging: list[int] | None = None
     """For each rank that is not mapped, local memory in which kernels build its messages. None if all are mapped."""
     library: DeviceLibrary | None = None

@@ -101,10 +101,10 @@ class Presence:
         text = self._pages[rank][STATUS_TEXT_OFFSET:].tobytes().partition(b"\0")[0].decode(errors="replace")
         return Notice(int(words[Status.ERROR_KIND]), int(words[Status.CULPRIT]), int(words[Status.RESETS]), text)
 
-    def has_failed(self) -> bool:
-        """Whether this rank's last error stands, with no reset since."""
-        words = self._words[self.rank]
-        return bool(words[Status.ERROR_KIND]) and words[Status.RESETS] == self.num_resets
+    def has_failed(self, rank: int) -> bool:
+        """Whether `rank` has failed since this rank's last reset."""
+        words = self._words[rank]
+        return bool(words[Status.ERROR_KIND]) and words[Status.RESETS] >= self.num_resets
 
     def heartbeat(self, rank: int) -> tuple[int, Position]:
         """A number that changes while `rank` waits, and the position at which it waits."""

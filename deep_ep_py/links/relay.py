@@ -71,7 +71,7 @@ class Relay:
         for wire in self.wires.values():
             wire.send_last()
         for peer, wire in self.wires.items():
-            is_needed = not presence.has_failed() and not presence.mask_of(presence.rank)[peer]
+            is_needed = not presence.has_failed(presence.rank) and not presence.mask_of(presence.rank)[peer]
             limit_secs = self._timeout_secs if is_needed and wire.has_messages_in_flight() else _GRACE_SECS
             self.go_on(False)
             wire.has_ended.wait(start + limit_secs - time.monotonic())
