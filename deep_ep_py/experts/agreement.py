@@ -77,7 +77,7 @@ def agree(session: Session, call: str, roll: Collection[int], check: Callable[[]
     terms: dict[str, object] = {}
     try:
         result, terms = check()
-    except (TypeError, ValueError) as caught:
+    except Exception as caught:  # the others must hear of it, or they would wait for their deadline
         error = caught
     terms = {"the call": call, **terms}
     digests = [*map(digest_of, terms.values()), *[0] * (_NUM_TERMS - len(terms))]

@@ -80,9 +80,8 @@ class LayerMove:
         omitted = [expert for expert in absent_from(self.new, num_experts, roll) if expert not in lost]
         check_complete(omitted, " on a rank that is not masked" * (len(roll) < session.num_ranks))
         if not isinstance(weights, list | tuple) or not weights:
-            raise TypeError(
-                f"weights is {weights!r:.60}, but must be a list of the layer's tensors, each [slots, ...]."
-            )
+            given = "empty" if isinstance(weights, list | tuple) else f"a {type(weights).__name__}"
+            raise TypeError(f"weights is {given}, but must be a list of the layer's tensors, each [slots, ...].")
         self.weights = [
             Weight(f"weights[{index}]", tensor, placement.num_local_slots, session)
             for index, tensor in enumerate(weights)
