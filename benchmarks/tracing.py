@@ -18,22 +18,21 @@ import workloads
 
 from deep_ep_py import Buffer, ElasticBuffer, Options
 
+KINDS = ["low-latency", "high-throughput"]
 NUM_ROUTINGS = 48
-STRETCH_SECS = 0.1
+STRETCH_SECS = 0.3
 MOST_US, MOST_PERCENT = 5, 5
 
 
-def trips(ranks, kind, shape, num_tokens, all_options):
-    """A buffer and a round trip for each of `all_options`, on the same tensors."""
+def trip_maker(ranks, kind, shape, num_tokens):
+    """Returns what builds a buffer and its round trip from `Options`. All such trips use the same tensors."""
     routings = workloads.random_routings(shape, num_tokens, NUM_ROUTINGS)
     routings = [(ids.to(ranks.device), weights.to(ranks.device)) for ids, weights in routings]
     x = torch.randn(num_tokens, shape.hidden, dtype=torch.bfloat16, device=ranks.device)
     max_tokens, num_experts = max(128, num_tokens), shape.num_experts
-    if kind == "low latency":
-        y = x.new_ones(num_experts // ranks.size, ranks.size * max_tokens, shape.hidden)
-        num_bytes = Buffer.get_low_latency_rdma_size_hint(max_tokens, shape.hidden, ranks.size, num_experts)
 
     def low_latency(options):
+        num_bytes = Buffer.get_low_latency_rdma_size_hint(max_tokens, shape.hidden, ranks.size, num_experts)
         buffer = Buffer(dist.group.WORLD, 0, num_bytes, True, device=ranks.device, options=options)
 
         def trip(index):
@@ -46,12 +45,16 @@ def trips(ranks, kind, shape, num_tokens, all_options):
         buffer = ElasticBuffer(dist.group.WORLD, hidden=shape.hidden, device=ranks.device, options=options)
 
         def trip(index):
-            rows, _, _, handle, _ = buffer.dispatch(x, *routings[index % NUM_ROUTINGS], num_experts=num_experts)
+            ids, weights = routings[index % NUM_ROUTINGS]
+            rows, _, _, handle, _ = buffer.dispatch(x, ids, weights, num_experts=num_experts, do_expand=True)
             buffer.combine(rows, handle)
 
         return buffer, trip
 
-    return [(low_latency if kind == "low latency" else high_throughput)(options) for options in all_options]
+    if kind == "high-throughput":
+        return high_throughput
+    y = x.new_ones(num_experts // ranks.size, ranks.size * max_tokens, shape.hidden)
+    return low_latency
 
 
 def stretch(buffer, trip, count):
@@ -70,13 +73,16 @@ def stretch(buffer, trip, count):
 
 
 def measure(ranks, kind, shape, num_tokens):
-    with tempfile.TemporaryDirectory() as folder:
-        # Small files, so that every stretch pays for compression. Each costs more than its share of a large one.
-        traced = Options.load(trace_dir=folder, trace_file_bytes=256 << 10)
-        off, on = trips(ranks, kind, shape, num_tokens, [Options.load(trace_dir=None), traced])
-        with off[0], on[0]:
-            stretch(*on, NUM_ROUTINGS // 8)
-            count = max(4, int(1e6 * STRETCH_SECS / min(stretch(*off, 10) for _ in range(2))))
+    """Microseconds for a trip without the log, and what the log adds."""
+    make = trip_maker(ranks, kind, shape, num_tokens)
+    off = make(Options.load(trace_dir=None))
+    stretch(*off, NUM_ROUTINGS)
+    count = max(2, int(1e6 * STRETCH_SECS / stretch(*off, 10)))
+    least_bytes = count * (350 + num_tokens * shape.num_topk * 4 // 3)  # so that each stretch fills a file
+    with tempfile.TemporaryDirectory() as folder, off[0]:
+        on = make(Options.load(trace_dir=folder, trace_file_bytes=least_bytes))
+        with on[0]:
+            stretch(*on, NUM_ROUTINGS)
             turns = max(3, int(ranks.args.seconds / STRETCH_SECS))
             pairs = [(stretch(*off, count), stretch(*on, count)) for _ in range(turns)]
     return statistics.median(off for off, _ in pairs), statistics.median(on - off for off, on in pairs)
@@ -86,7 +92,7 @@ def main():
     parser = harness.parser(__doc__)
     parser.add_argument("--shapes", nargs="+", choices=workloads.SHAPES, default=list(workloads.SHAPES))
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 128])
-    parser.add_argument("--kinds", nargs="+", default=["low latency", "high throughput"])
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     args = parser.parse_args()
     ranks = harness.Ranks(args)
     torch.manual_seed(ranks.rank)

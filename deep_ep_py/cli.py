@@ -1,6 +1,7 @@
 """The `deep-ep` command. It exits with 0 if all is well, 1 if a result is wrong, and 2 if it could not run."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ from deep_ep_py.text import printable
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a log may hold what the locale cannot print
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         is_well = args.run(args)
         sys.stdout.flush()

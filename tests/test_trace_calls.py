@@ -71,6 +71,18 @@ def test_activations_and_weights_stay_out_of_the_log(world, tmp_path):
     assert all(line.get("weights") in (None, True) for line in logs[0])
 
 
+@on_ranks(1, backends=["native"])
+def test_a_call_that_cannot_be_described_still_works(world, tmp_path):
+    with world.buffer(options=tracing(tmp_path)) as buffer:
+        buffer.low_latency_dispatch(*Case().inputs(0)[:2], 6, 8, return_recv_hook=[])
+        low_latency_trip(world, buffer)
+    assert [(line["op"], line.get("call")) for line in records_of(tmp_path)] == [
+        ("dropped", None),
+        ("low_latency_dispatch", [0, 2]),
+        ("low_latency_combine", [0, 3]),
+    ]
+
+
 @on_ranks(2, backends=["native"])
 def test_off_is_free_and_ranks_need_not_agree_on_it(world, tmp_path):
     buffer = world.buffer(options=tracing(tmp_path if world.rank else None))

@@ -89,32 +89,41 @@ class CudaTap(Tap):
         self._waited = self._totals()  # so that a failure shows the waits since the last call began
         if call not in NOTES:
             return super()._observe(call, body, args, is_async, start)
-        if torch.cuda.is_current_stream_capturing():
-            result = body(*args)
-            key, more, _, _ = NOTES[call](self, args, result)
-            times = {"start_ns": start - self._origin_ns, "ns": monotonic_ns() - start}
-            self._put(members({**calls.fields_of(key), **times, "outcome": "captured"}) + more)
-            return result
-
-        events = [torch.cuda.Event(enable_timing=is_timed) for is_timed in (True, True, False)]
-        before = self._totals_on_device + 0  # a kernel: a plain copy from host memory need not wait its turn
-        events[0].record()
+        is_captured = torch.cuda.is_current_stream_capturing()
+        if not is_captured:
+            before = self._totals_on_device + 0  # a kernel: a plain copy from host memory need not wait its turn
+            begun = _event(is_timed=True)
         result = body(*args)
-        events[1].record()
-        key, more, ids, num_experts = NOTES[call](self, args, result)
-        template = self._templates[is_async].get(key) or self._new_template(key, is_async)
-        parts = [before, self._totals_on_device + 0, *([] if ids is None else [ids.int().flatten()])]
-        if (words := self._ring.fill(torch.cat(parts))) is None:
-            self._recorder.writer.drop()
-            return result
-        events[2].record()
-        more += b',"host_ns":%d' % (monotonic_ns() - start)
-        sizes = len(self._waited), 0 if ids is None else num_experts
-        finish = functools.partial(_finish, template, start - self._origin_ns, more, *sizes)
-        queued = _Queued(self._ring, words, events, self._device, finish)
-        if not self._put(queued):
-            self._ring.taken -= len(words)  # the next copy follows this one on the device
+        try:
+            ended = None if is_captured else _event(is_timed=True)
+            key, more, ids, num_experts = NOTES[call](self, args, result)
+            host_ns, start = monotonic_ns() - start, start - self._origin_ns
+            if is_captured:
+                self._put(
+                    members({**calls.fields_of(key), "start_ns": start, "ns": host_ns, "outcome": "captured"}) + more
+                )
+                return result
+            template = self._templates[is_async].get(key) or self._new_template(key, is_async)
+            sizes = len(self._waited), 0 if ids is None else num_experts
+            finish = functools.partial(_finish, template, start, b'%b,"host_ns":%d' % (more, host_ns), *sizes)
+            parts = [before, self._totals_on_device + 0, *([] if ids is None else [ids.int().flatten()])]
+            self._queue(torch.cat(parts), [begun, ended], finish)
+        except Exception as error:
+            self._recorder.writer.drop(f"{call}: {error!r}")
         return result
+
+    def _queue(self, words: torch.Tensor, events: list[Any], finish: Callable[..., bytes]) -> None:
+        taken = self._ring.taken
+        if (landed := self._ring.fill(words)) is None:
+            self._recorder.writer.drop("queue full")
+        elif not self._put(_Queued(self._ring, landed, [*events, _event(is_timed=False)], self._device, finish)):
+            self._ring.taken = taken  # the next copy follows this one on the device
+
+
+def _event(is_timed: bool) -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=is_timed)
+    event.record()
+    return event
 
 
 def _finish(

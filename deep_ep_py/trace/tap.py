@@ -77,11 +77,14 @@ class Tap:
         end, before = monotonic_ns(), self._waited
         self._waited = after = self._totals()
         if note := NOTES.get(call):
-            key, more, ids, num_experts = note(self, args, result)
-            if ids is not None:
-                more = b'%b,"ids":"%b"' % (more, pack_ids(_raw(ids), ids.itemsize, num_experts))
-            template = self._templates[is_async].get(key) or self._new_template(key, is_async)
-            self._put(template % (start - self._origin_ns, end - start, *map(sub, after, before), more))
+            try:
+                key, more, ids, num_experts = note(self, args, result)
+                if ids is not None:
+                    more = b'%b,"ids":"%b"' % (more, pack_ids(_raw(ids), ids.itemsize, num_experts))
+                template = self._templates[is_async].get(key) or self._new_template(key, is_async)
+                self._put(template % (start - self._origin_ns, end - start, *map(sub, after, before), more))
+            except Exception as error:  # the call has worked, and the log must not undo that
+                self._recorder.writer.drop(f"{call}: {error!r}")
         elif call in _RECORD_THEMSELVES:
             self._lend_fields(call, before)
         return result

@@ -80,8 +80,9 @@ class Writer:
         if not self._is_closed:
             self._items.append(_State(name, value, time.monotonic_ns() - self.origin_ns))
 
-    def drop(self) -> None:
-        self._num_dropped += 1
+    def drop(self, reason: str) -> None:
+        """Counts a record that could not be made."""
+        self.put(self._notice(1, reason))
 
     def wake(self) -> None:
         if not self._is_closed:

@@ -1,6 +1,7 @@
 """`deep-ep trace replay`"""
 
 import dataclasses
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -106,8 +107,11 @@ def _comparison(results: list[dict[str, Any]]) -> Table | str:
             row += [*map(duration, marks), f"{ours.percentile(50) / max(marks[0], 1):.2f}"]
         rows.append(row)
     headings = ["operation", "count", "p50", "p99", "rate", "recorded p50", "p99", "p50 less waits", "p50 ratio"]
-    width = max(map(len, rows), default=0)
-    return Table(headings[:width], [row + [""] * (width - len(row)) for row in rows]) if rows else "Nothing to repeat."
+    if not rows:
+        return "Nothing to repeat."
+    columns = [column for column in itertools.zip_longest(headings, *rows, fillvalue="") if any(column[1:])]
+    first, *others = zip(*columns, strict=True)
+    return Table(first, others)
 
 
 def _remarks(results: list[dict[str, Any]], settings: Settings) -> list[str]:

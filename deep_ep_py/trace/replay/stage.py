@@ -97,7 +97,8 @@ class Stage:
 
     def add_time(self, op: str, record: Record, ns: int) -> None:
         self._times[op]["replayed"].add(ns)
-        self._bytes[op] += record.get("bytes", 0)
+        if not op.endswith(("dispatch", "combine")):  # whose bytes are those of the tokens, not of the traffic
+            self._bytes[op] += record.get("bytes", 0)
         if "ns" in record:
             self._times[op]["recorded"].add(record["ns"])
             self._times[op]["working"].add(max(0, record["ns"] - max(record.get("wait_ns") or [0])))

@@ -36,7 +36,7 @@ class Timeline:
             self._write(ph="X", name=name, ts=start / 1000, dur=record["ns"] / 1000, args=args)
         else:  # a thread's slices must nest, but asynchronous ones may overlap
             self._num_overlaps += 1
-            same = {"name": name, "cat": "deep_ep", "id": self._num_overlaps}
+            same = {"name": name, "cat": "deep_ep", "id2": {"local": hex(self._num_overlaps)}}
             self._write(ph="b", ts=start / 1000, args=args, **same)
             self._write(ph="e", ts=(start + record["ns"]) / 1000, **same)
 
