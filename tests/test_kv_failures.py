@@ -114,7 +114,7 @@ def test_every_transfer_ends_exactly_once_on_each_side(world):
                 for cancellers in ([0], [1], [0, 1]):
                     with ours.cache.allocate(8) as blocks:
                         transfer = hand_over(world, exchange, mode, blocks, sender={"layerwise": True})
-                    soon(lambda: transfer._peers)  # noqa: B023
+                    soon(lambda: transfer._side.peers)  # noqa: B023
                     dist.barrier()
                     if world.rank in cancellers:
                         transfer.cancel()
@@ -266,7 +266,7 @@ def test_what_a_peer_says_is_checked_against_the_offer(world):
                     exchange.reserve([4, 5], 8) if call == "reserve" else exchange.offer([4, 5], 8, layerwise=True)
                 )
                 call == "offer" and transfer.layer_done(0)
-                tell(transfer._key)
+                tell(transfer._side.key)
                 assert fails(transfer, "fault", "protocol").bad_blocks == [[4, 5]]
             else:
                 key = tell()
@@ -313,11 +313,11 @@ def test_the_link_is_the_first_that_leads_there(world):
         ({"network": True}, {}, "NIXL"),
         (group, group, "torch"),
         (group, {}, None),
-        ({}, {}, "socket"),
+        ({}, {}, "shared boxes"),
     ]:
         with KVExchange(ours.cache, **(caller if world.rank else listener)) as exchange:
             address = read_address(tell(exchange.address))
-            if expected != "socket":
+            if expected != "shared boxes":
                 address.contacts[0]["socket"] = "0" * 16
             if expected is None:
                 if world.rank:
@@ -380,7 +380,7 @@ def test_threads_share_an_exchange_and_leaving_frees_everything(world):
 
     offer = prefill.offer([0], 1, layerwise=True)
     pull = decode.pull(offer.ticket, [0])
-    soon(lambda: offer._peers)
+    soon(lambda: offer._side.peers)
     decode.disconnect(prefill.address)
     assert fails(pull, "cancelled") and fails(offer, "cancelled")
     offer, pull = prefill.offer([0], 1), decode.reserve([0], 1)

@@ -51,7 +51,7 @@ def test_a_transfer_comes_after_both_sides_queued_work(world):
 
 
 @on_ranks(2, backends=("cuda",))
-def test_expandable_segments_go_through_the_socket(world):
+def test_expandable_segments_go_through_boxes(world):
     torch.cuda.memory._set_allocator_settings("expandable_segments:True")
     ours = model(device=world.device, shared=False, blocks=1 << 16)
     ours.write(0, [3], only=None if world.rank == 0 else ())

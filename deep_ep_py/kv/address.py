@@ -56,15 +56,17 @@ def write_ticket(kind: str, job: str, key: int, num_tokens: int) -> str:
     return f"{kind}:{job}:{key:x}:{num_tokens}"
 
 
-def read_ticket(text: Any) -> tuple[str, str, int, int]:
-    """Returns what `write_ticket` took."""
-    found = _TICKET.fullmatch(_checked_text("ticket", text, _MAX_TICKET_CHARS))
-    if found is None:
+def read_ticket(text: Any, wanted_kind: str | None) -> tuple[str, str, int, int]:
+    """Returns it as a string, then its job, its key and its tokens."""
+    text = _checked_text("ticket", text, _MAX_TICKET_CHARS)
+    if (found := _TICKET.fullmatch(text)) is None:
         raise ValueError(f"The ticket {text!r} is malformed. It must be a transfer's `ticket`, unchanged.")
-    kind, job, key, num_tokens = found.groups()
-    if int(num_tokens) > MAX_TOKENS:
+    kind, job, key, num_tokens = found[1], found[2], int(found[3], 16), int(found[4])
+    if wanted_kind and kind != wanted_kind:
+        raise ValueError(f"The ticket is for a job's {kind}, so it goes to {'pull' if kind == OFFER else 'push'}().")
+    if num_tokens > MAX_TOKENS:
         raise ValueError(f"The ticket is for {num_tokens} tokens, but the most is {MAX_TOKENS}.")
-    return kind, job, int(key, 16), int(num_tokens)
+    return text, job, key, num_tokens
 
 
 def _checked_text(name: str, text: Any, most_chars: int) -> str:

@@ -40,6 +40,7 @@ class KVCache:
             raise TypeError("groups must be a CacheGroup, or a list of at least one.")
         layout, storages = describe(self.groups, has_heads=False)
         self.device, self.num_layers = storages[0].device, layout.num_layers
+        self.is_cuda = self.device.type == "cuda"
         self.geometries = [group.geometry for group in layout.groups]
         self.num_blocks = [group.num_blocks for group in layout.groups]
         self._overlaid = _overlaid_groups(layout)

@@ -45,6 +45,7 @@ class Directory:
         if "nixl" not in self.posts:
             post = NixlPost(self._home.kernels.device, self._timeout_secs)
             with self._progress.lock:
+                self._progress.check_open()
                 self.posts = {"nixl": post} | self.posts
                 self._progress.wake_by(0.0)
 
@@ -72,9 +73,7 @@ class Directory:
                         channel.close()
             self._progress.check_open()
             if answer is None:
-                raise ExchangeTimeoutError(
-                    f"connect: {name} did not answer over {channel.name} in {timeout_secs} s.", rank
-                )
+                raise ExchangeTimeoutError(f"connect: {name} did not answer in {timeout_secs} s.", rank)
             if isinstance(answer, Exception):
                 raise type(answer)(f"connect: {name} {answer}")
 
@@ -108,12 +107,15 @@ class Directory:
 
     def drop(self, channel: Channel, why: str, ending: Ending = Ending.LOST) -> None:
         if channel in self._answers:
-            self._answer(channel, RankLostError(f"is not there: {channel.name} lost it."))
+            self._answer(channel, RankLostError("has died or left."))
         peer = self.peers.pop(channel, None)
         if peer is None:
             return channel.close()
-        for transfer in list(peer.transfers):
-            transfer._fail(ending, f"{peer} {why}")
+        # A transfer that another rank of its job has joined is waiting for this one too.
+        siblings = [each for each in self.peers.values() if each.job == peer.job]
+        awaiting = [each for sibling in siblings for each in sibling.transfers if not each.has_met(peer)]
+        for transfer in [*peer.transfers, *awaiting]:
+            transfer.fail(ending, f"{peer} {why}")
         peer.close_reader()
         channel.close()
         self._regroup(peer.job)
@@ -146,9 +148,11 @@ class Directory:
                     raise ConnectionError(
                         "this side has no shared_group" if kind == "torch" else "NIXL is not installed"
                     )
+                # gloo's goes through the store, which may be slow, so it must not hold up the transfers.
+                channel = self.posts[kind].dial(contacts[kind], timeout_secs) if kind == "torch" else None
                 with self._progress.lock:
                     self._progress.check_open()
-                    channel = self.posts[kind].dial(contacts[kind], timeout_secs)
+                    channel = channel or self.posts[kind].dial(contacts[kind], timeout_secs)
                     self._answers[channel] = None
                     channel.send(self._greeting(secret=secret))
                 return channel

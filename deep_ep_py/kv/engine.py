@@ -7,14 +7,14 @@ import torch
 from deep_ep_py.kernels.pages import PageKernels
 from deep_ep_py.kv.cache import KVCache
 from deep_ep_py.kv.directory import Directory
+from deep_ep_py.kv.ledger import Ledger
 from deep_ep_py.kv.messages import AS_TOLD, DATA, DONE, END, FETCH, READY, WANT, Ending, ProtocolError, decode, encode
 from deep_ep_py.kv.peers import Home, Peer
 from deep_ep_py.kv.progress import Progress
 from deep_ep_py.kv.readers import Reader
-from deep_ep_py.kv.receiving import Incoming
+from deep_ep_py.kv.receiving import Receiving
 from deep_ep_py.kv.regions import CacheLayout
-from deep_ep_py.kv.sending import Leases, Outgoing
-from deep_ep_py.kv.transfer import Ledger
+from deep_ep_py.kv.sending import Leases, Sending
 from deep_ep_py.links.channel import Channel
 from deep_ep_py.links.exports import export
 from deep_ep_py.options import Options
@@ -23,6 +23,7 @@ from deep_ep_py.trace import Recorder
 # What a turn copies from a peer, and so how long another call may wait for the lock: about a millisecond.
 _TURN_BYTES = {"cpu": 32 << 20, "cuda": 512 << 20}
 _BRIEF_BYTES = 1 << 20
+_OPENERS = {"offer": WANT, "reserve": READY}
 _MAX_EARLY = 1 << 16
 _LIVELY_SECS = 5e-3  # NIXL only advances while it is polled, so it is polled without a pause this long after a message
 _SHORT_NAP_SECS, _NIXL_IDLE_SECS, _LONG_NAP_SECS = 200e-6, 5e-3, 1.0
@@ -58,7 +59,7 @@ class Engine:
                 self._hear(channel, message)
         if self.leases.unsettled:
             for transfer in list(self.leases.unsettled):
-                transfer._settle()
+                transfer.settle()
         if self._busy:
             for reader in list(self._busy):
                 has_worked |= reader.advance(_BRIEF_BYTES if is_brief else self._turn_bytes)
@@ -83,12 +84,12 @@ class Engine:
             secs = min(secs, _SHORT_NAP_SECS if self.ledger.pending else _NIXL_IDLE_SECS)
         return max(0.0, min(secs, self.ledger.next_deadline - now))
 
-    def shut_down(self, error: Exception | None) -> None:
+    def shut_down(self, error: BaseException | None) -> None:
         for transfer in list(self.ledger.pending.values()):
             if error is None:
-                transfer._fail(Ending.CANCELLED, "the exchange was closed")
+                transfer.fail(Ending.CANCELLED, "the exchange was closed")
             else:
-                transfer._fail(Ending.FAULT, f"the exchange closed after {type(error).__name__}: {error}")
+                transfer.fail(Ending.FAULT, f"the exchange closed after {type(error).__name__}: {error}")
         self.directory.close()
         self.early.clear()
         if self.ledger.recorder is not None:
@@ -119,22 +120,22 @@ class Engine:
         if transfer is None:
             return self._keep_or_refuse(peer, words)
         if transfer not in peer.transfers:  # so this must be its first word about a ticket of ours
-            opener = {"offer": WANT, "reserve": READY}.get(transfer._op)
-            if opener is None or kind not in (opener, END) or transfer._has_met(peer) or not transfer._admits(peer):
+            opener = _OPENERS.get(transfer.op)
+            if opener is None or kind not in (opener, END) or not transfer.admits(peer):
                 return self._refuse(peer, words)
 
-        if kind == READY and isinstance(transfer, Incoming):
-            transfer._on_ready(peer, words)
-        elif kind == DONE and isinstance(transfer, Outgoing):
-            transfer._on_done(peer, words)
-        elif kind == WANT and isinstance(transfer, Outgoing):
-            transfer._on_want(peer, words)
-        elif kind == FETCH and isinstance(transfer, Outgoing):
-            transfer._on_fetch(peer, words)
+        if kind == READY and isinstance(transfer, Receiving):
+            transfer.on_ready(peer, words)
+        elif kind == DONE and isinstance(transfer, Sending):
+            transfer.on_done(peer, words)
+        elif kind == WANT and isinstance(transfer, Sending):
+            transfer.on_want(peer, words)
+        elif kind == FETCH and isinstance(transfer, Sending):
+            transfer.on_fetch(peer, words)
         elif kind == END:
-            transfer._fail(Ending(words[2]), f"{peer} {AS_TOLD[Ending(words[2])]}", peer)
+            transfer.fail(Ending(words[2]), f"{peer} {AS_TOLD[Ending(words[2])]}", peer)
         else:
-            raise ProtocolError(f"a message of kind {kind} about a {transfer._op}")
+            raise ProtocolError(f"a message of kind {kind} about a {transfer.op}")
 
     def _keep_or_refuse(self, peer: Peer, words: list[int]) -> None:
         kind, key, ended = words[0], words[1], self.ledger.ended

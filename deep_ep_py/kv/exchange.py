@@ -1,13 +1,13 @@
 """The face of the KV exchange."""
 
-import atexit
 import hashlib
 import json
 import random
 import secrets
 import threading
 import weakref
-from typing import Any, Self, TypeVar
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch.distributed as dist
 
@@ -18,13 +18,14 @@ from deep_ep_py.kv.address import OFFER, RESERVATION, Address, read_address, rea
 from deep_ep_py.kv.cache import NO_BLOCK, Blocks, KVCache, Tables
 from deep_ep_py.kv.engine import Engine
 from deep_ep_py.kv.groups import MAX_TOKENS
+from deep_ep_py.kv.ledger import Side, stream_event
 from deep_ep_py.kv.messages import END, Ending, encode
 from deep_ep_py.kv.peers import Peer
 from deep_ep_py.kv.pool import check_secs
-from deep_ep_py.kv.progress import Progress
-from deep_ep_py.kv.receiving import Incoming
+from deep_ep_py.kv.receiving import Receiving
 from deep_ep_py.kv.regions import CacheLayout, describe
-from deep_ep_py.kv.sending import Outgoing
+from deep_ep_py.kv.sending import Sending
+from deep_ep_py.kv.transfer import Incoming, Outgoing
 from deep_ep_py.links import nixl_agent
 from deep_ep_py.links.bootstrap import Bootstrap
 from deep_ep_py.options import Options
@@ -32,8 +33,6 @@ from deep_ep_py.trace import open_recorder, span
 
 _KEY_BITS = 60
 _GATHERED_CHARS = 1500  # escaped, they still fit a message of the bootstrap
-_open: weakref.WeakSet[Progress] = weakref.WeakSet()
-Side = TypeVar("Side", Incoming, Outgoing)
 
 
 class KVExchange:
@@ -126,17 +125,17 @@ class KVExchange:
             num_tokens = self._count(blocks, num_tokens)
             ids = self._select(blocks, num_tokens)
             key = self._key_of(request)
-            ticket = write_ticket(OFFER, self.job, key, num_tokens)
-            return self._begin(Outgoing, self._leases, "offer", ticket, key, num_tokens, ids, timeout, None, layerwise)
+            side = self._begin("offer", None, key, num_tokens, ids, timeout, Sending, self._leases, layerwise)
+            return Outgoing(side, write_ticket(OFFER, self.job, key, num_tokens))
 
     def pull(
         self, ticket: str, blocks: Blocks | Tables, *, held_tokens: int = 0, timeout: float | None = None
     ) -> Incoming:
         """Reads an offer into `blocks`, but for those that `allocate` found, or that the first `held_tokens` fill."""
         with span("kv_pull"):
-            job, key, num_tokens = self._read(ticket, OFFER, "push")
+            ticket, job, key, num_tokens = read_ticket(ticket, OFFER)
             ids, own = self._select_missing(blocks, num_tokens, held_tokens)
-            return self._begin(Incoming, own, "pull", ticket, key, num_tokens, ids, timeout, job, True)
+            return Incoming(self._begin("pull", job, key, num_tokens, ids, timeout, Receiving, own), ticket)
 
     def reserve(
         self,
@@ -152,24 +151,25 @@ class KVExchange:
             num_tokens = self._count(blocks, num_tokens)
             ids, own = self._select_missing(blocks, num_tokens, held_tokens)
             key = self._key_of(request)
-            ticket = write_ticket(RESERVATION, self.job, key, num_tokens)
-            return self._begin(Incoming, own, "reserve", ticket, key, num_tokens, ids, timeout, None, True)
+            side = self._begin("reserve", None, key, num_tokens, ids, timeout, Receiving, own)
+            return Incoming(side, write_ticket(RESERVATION, self.job, key, num_tokens))
 
     def push(
         self, ticket: str, blocks: Blocks | Tables, *, layerwise: bool = False, timeout: float | None = None
     ) -> Outgoing:
         """Fills a reservation with those of `blocks` that its side lacks. See `offer`."""
         with span("kv_push"):
-            job, key, num_tokens = self._read(ticket, RESERVATION, "pull")
+            ticket, job, key, num_tokens = read_ticket(ticket, RESERVATION)
             ids = self._select(blocks, num_tokens)
-            return self._begin(Outgoing, self._leases, "push", ticket, key, num_tokens, ids, timeout, job, layerwise)
+            side = self._begin("push", job, key, num_tokens, ids, timeout, Sending, self._leases, layerwise)
+            return Outgoing(side, ticket)
 
     def decline(self, ticket: str) -> None:
         """Cancels the other side's offer or reservation, for a request that was aborted before its pull or push."""
-        _, job, key, _ = read_ticket(ticket)
+        _, job, key, _ = read_ticket(ticket, None)
         with self._progress.lock:
             if (transfer := self._ledger.pending.get(key)) is not None:
-                return transfer._fail(Ending.CANCELLED, "decline() was called")
+                return transfer.fail(Ending.CANCELLED, "decline() was called")
             for peer in self._partners(job):
                 peer.send(encode([END, key, Ending.CANCELLED]))
 
@@ -177,7 +177,8 @@ class KVExchange:
         """The transfers in each state, the bytes of those that have ended, and the link to each (job, rank)."""
         with self._progress.lock:
             links = {(peer.job, peer.layout.rank): peer.link for peer in self._directory.peers.values()}
-            return {"pending": len(self._ledger.pending), **self._ledger.counts, "links": links}
+            moved = {f"bytes_{direction}": count for direction, count in self._ledger.bytes_moved.items()}
+            return {"pending": len(self._ledger.pending), **self._ledger.counts, **moved, "links": links}
 
     def close(self) -> None:
         """Cancels the transfers that are pending, and leaves. It also happens when the last reference goes."""
@@ -200,7 +201,6 @@ class KVExchange:
         self._directory.job, self._directory.secret = self.job, secret
         self._progress.start(engine, self._directory.sockets.fileno())
         weakref.finalize(self, self._progress.close, False).atexit = False
-        _open.add(self._progress)
         if has_nixl:
             self._directory.open_nixl()
         if shared_group is not None:
@@ -209,34 +209,32 @@ class KVExchange:
 
     def _begin(
         self,
-        side: type[Side],
-        own: Any,
         op: str,
-        ticket: str,
+        job: str | None,
         key: int,
         num_tokens: int,
         ids: list[list[int]],
         timeout: float | None,
-        job: str | None,
-        is_held_back: bool,
+        make: Callable[..., Side],
+        *more: Any,
     ) -> Side:
         """`job` is None for a ticket of our own."""
-        secs = self._secs(timeout)
-        ledger, progress = self._ledger, self._progress
+        ledger, progress, secs = self._ledger, self._progress, self._secs(timeout)
+        terms = op, key, num_tokens, ids, secs, stream_event(self.cache)
         while True:
             with progress.lock:
                 progress.check_open()
                 peers = () if job is None else self._partners(job)
                 if key in ledger.pending or (ledger.ended and key in ledger.ended):
-                    raise ValueError(
-                        f"The ticket {ticket!r} has been used here. Each attempt needs a request of its own."
-                    )
+                    what = "request's name" if job is None else "ticket"
+                    raise ValueError(f"The {what} has been used here already. Each attempt needs one of its own.")
                 if len(ledger.pending) < self._max_transfers:
-                    transfer = side(own, ledger, op, ticket, key, num_tokens, ids, secs)
-                    transfer._start(job, peers, is_held_back)
+                    side = make(ledger, terms, *more)
+                    if job is not None:
+                        side.call(job, peers)
                     if self._engine.early:
                         self._engine.catch_up(key)
-                    return transfer
+                    return side
             if not progress.wait(lambda: len(ledger.pending) < self._max_transfers, secs):
                 raise ExchangeTimeoutError(f"{op}: max_transfers is {self._max_transfers}, and none ended in {secs} s.")
 
@@ -250,12 +248,6 @@ class KVExchange:
         raise ValueError(
             f"The ticket is from {whose}. Pass the other job's address to connect(), then its ticket here."
         )
-
-    def _read(self, ticket: str, wanted: str, other_call: str) -> tuple[str, int, int]:
-        kind, job, key, num_tokens = read_ticket(ticket)
-        if kind != wanted:
-            raise ValueError(f"The ticket is for a job's {kind}, so it goes to {other_call}().")
-        return job, key, num_tokens
 
     def _key_of(self, request: str | None) -> int:
         if self.num_ranks == 1:
@@ -308,9 +300,3 @@ def _outline(cache: KVCache, layout: CacheLayout) -> dict[str, Any]:
         for group in layout.groups
     ]
     return {"rank": layout.rank, "num_ranks": layout.num_ranks, "device": cache.device.type, "groups": groups}
-
-
-@atexit.register
-def _close_all() -> None:
-    for progress in list(_open):
-        progress.close(wait=True)

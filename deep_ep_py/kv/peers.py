@@ -14,7 +14,7 @@ from deep_ep_py.links.channel import BOX_BYTES, Channel
 from deep_ep_py.links.exports import open_export
 
 if TYPE_CHECKING:
-    from deep_ep_py.kv.transfer import Transfer
+    from deep_ep_py.kv.ledger import Side
 
 
 class Home(NamedTuple):
@@ -35,7 +35,7 @@ class Peer:
         self.num_blocks = [group.num_blocks for group in layout.groups]
         self.num_partners = len(partners(home.layout.rank, home.layout.num_ranks, layout.num_ranks))
         """How many of its job's ranks take part in a transfer with this rank."""
-        self.transfers: set[Transfer] = set()
+        self.transfers: set[Side] = set()
         self._home, self._memory = home, memory
         self._reader: Reader | None = None
         self._packing: Plan | None = None
@@ -52,7 +52,10 @@ class Peer:
     def reader(self) -> Reader:
         if self._reader is None:
             home, sizes = self._home, list(self.layout.storage_bytes)
-            memory = open_export(self._memory, sizes, self.channel.pid, home.kernels.device)
+            try:
+                memory = open_export(self._memory, sizes, self.channel.pid, home.kernels.device)
+            except OSError:  # out of descriptors or addresses
+                memory = None
             if memory is None:
                 plan = Plan(self.layout, home.layout, (None, home.addresses), home.kernels.bind)
                 self._reader = BoxReader(plan, home.busy, self.channel, self._unpack)

@@ -1,6 +1,7 @@
 """Pages: who holds them, which are free, and which can be found by a key."""
 
 import collections
+import itertools
 import math
 import operator
 import threading
@@ -16,7 +17,7 @@ from deep_ep_py.layout import MAX_BUFFER_BYTES, ceil_div
 from deep_ep_py.links.segment import new_segment
 from deep_ep_py.options import Options
 
-MAX_PAGES = 1 << 24
+MAX_PAGES = (1 << 31) - 1
 
 
 class PoolFullError(ExchangeTimeoutError):
@@ -52,7 +53,10 @@ class PageAllocator:
 
     def __init__(self, num_pages: int) -> None:
         self.num_pages = self.capacity = check_int("num_pages", num_pages, 1, MAX_PAGES)
-        self._free = collections.OrderedDict.fromkeys(range(num_pages))
+        self._withheld: set[int] = set()
+        # The queue of free pages starts with those that were never taken. They may be millions, so are not listed.
+        self._unused = itertools.filterfalse(self._withheld.__contains__, range(num_pages))
+        self._free: collections.OrderedDict[int, None] = collections.OrderedDict()
         self._references: dict[int, int] = {}
         self._pins: collections.Counter[int] = collections.Counter()  # the references that are transfers'
         self._pages: dict[Hashable, int] = {}
@@ -63,7 +67,7 @@ class PageAllocator:
 
     @property
     def num_free(self) -> int:
-        return len(self._free)
+        return self.capacity - len(self._references)
 
     def take(self, count: int, timeout: float | None = None) -> list[int]:
         """All `count` pages or none. It waits for them up to `timeout` seconds, then raises PoolFullError."""
@@ -86,11 +90,11 @@ class PageAllocator:
                     found = [self._pages.get(key) for key in keys_wanted()]
                     self.check_room(len(found))
                     needed = sum(page is None or page in self._free for page in found)
-                    if not needed or (self._waiting[0] is turn and needed <= len(self._free)):
+                    if not needed or (self._waiting[0] is turn and needed <= self.num_free):
                         return self._hand_out(found), [page is not None for page in found]
                     if not self._changed.wait(deadline - time.monotonic()) or time.monotonic() > deadline:
                         raise PoolFullError(
-                            f"{needed} pages were asked for, and {len(self._free)} of {self.capacity} are free after "
+                            f"{needed} pages were asked for, and {self.num_free} of {self.capacity} are free after "
                             f"{secs} s, with {self._waiting.index(turn)} callers ahead. Try later, or add pages."
                         )
             finally:
@@ -157,8 +161,9 @@ class PageAllocator:
         with self._changed:
             if page in self._references or page in self._keys:
                 raise ValueError(f"Page {page} cannot be the null block, as it is in use.")
-            if page in self._free:
-                del self._free[page]
+            if 0 <= page < self.num_pages and page not in self._withheld:
+                self._withheld.add(page)
+                self._free.pop(page, None)
                 self.capacity -= 1
 
     def _hand_out(self, found: list[int | None]) -> list[int]:
@@ -177,7 +182,9 @@ class PageAllocator:
             self._free[page] = None
 
     def _evict(self) -> int:
-        page, _ = self._free.popitem(last=False)
+        page = next(self._unused, None)
+        if page is None:
+            page, _ = self._free.popitem(last=False)
         if page in self._keys:
             del self._pages[self._keys.pop(page)]
         return page

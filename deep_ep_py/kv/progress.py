@@ -1,5 +1,6 @@
 """Who does an exchange's work: a caller that waits, or else a thread that sleeps until there is some."""
 
+import atexit
 import contextlib
 import math
 import os
@@ -41,26 +42,26 @@ class Work(Protocol):
     def nap_secs(self) -> float:
         """How long the next turn can wait if no file descriptor asks for it."""
 
-    def shut_down(self, error: Exception | None) -> None: ...
+    def shut_down(self, error: BaseException | None) -> None: ...
 
 
 class Progress:
     def __init__(self) -> None:
         self.lock = FairLock()
         self.is_closing = False
-        self.failure: Exception | None = None
+        self.failure: BaseException | None = None
         self._changed = threading.Condition(threading.Lock())
         self._num_sleepers = 0
         self._aside_until = 0.0
         self._wakes_at = math.inf
         self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         weakref.finalize(self, os.close, self._bell).atexit = False  # any thread may ring it at any time
-        self._pid = os.getpid()
 
     def start(self, work: Work, fd: int) -> None:
         self._work = work
         self._thread = threading.Thread(target=self._run, args=(fd,), name="deep_ep_py kv", daemon=True)
         self._thread.start()
+        _started.add(self)
 
     def check_open(self) -> None:
         if self.is_closing:
@@ -113,21 +114,23 @@ class Progress:
 
     def close(self, wait: bool) -> None:
         """The thread shuts the work down. The garbage collector must not wait for it, as it may hold the lock."""
-        if os.getpid() == self._pid:
+        if not self.is_closing:
             self.is_closing = True
             self.wake()
-            if wait and threading.current_thread() is not self._thread:
-                self._thread.join()
+        if wait and threading.current_thread() is not self._thread:
+            self._thread.join()
 
     def _turn(self, is_brief: bool) -> bool:
-        """An error here is a fault of this side, such as a GPU's. It closes the exchange, so nobody is left waiting."""
+        """A turn that a GPU's fault or Ctrl-C breaks off may have lost messages, so that closes the exchange."""
         if self.is_closing:
             return False
         try:
             return self._work.turn(is_brief)
-        except Exception as error:
+        except BaseException as error:
             self.failure = error
             self.close(wait=False)
+            if not isinstance(error, Exception):
+                raise
             return False
 
     def _run(self, fd: int) -> None:
@@ -155,3 +158,21 @@ class Progress:
                 self.is_closing = True
                 self._work.shut_down(self.failure)
             self.notify()
+
+
+_started: weakref.WeakSet[Progress] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    for progress in list(_started):
+        progress.close(wait=True)
+
+
+def _disown_all() -> None:
+    """A forked child has the sockets but not the thread, and would take messages that are its parent's."""
+    for progress in list(_started):
+        progress.is_closing, progress.lock = True, FairLock()
+
+
+os.register_at_fork(after_in_child=_disown_all)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from deep_ep_py.kv.receiving import Leg
 
 _LEAST_PART_BYTES = 256 << 10
+_LEAST_SHARED_BYTES = 2 << 20  # waking a thread for less takes longer than it saves
 _MAX_THREADS = 8  # more add nothing to a copy
 
 
@@ -62,8 +63,9 @@ class Reader:
         reads, left = self._reads, most_bytes
         while reads and left > 0:
             read = reads[0]
-            if not read.leg.is_over():
-                if not read.leg.may_write() or not (num_bytes := self._take(read, left)):
+            if not read.leg.side.has_ended():
+                event = read.leg.side.event  # the pages' last user may still be queued on the GPU
+                if (event is not None and not event.query()) or not (num_bytes := self._take(read, left)):
                     break
                 left -= num_bytes
                 if read.at < read.size:
@@ -108,7 +110,7 @@ class DirectReader(Reader):
         blocks, begin, end = read.next_part(most_bytes)
         leg, (lease, generation) = read.leg, read.leg.lease
         try:
-            threads = min(torch.get_num_threads(), _MAX_THREADS)
+            threads = min(torch.get_num_threads(), _MAX_THREADS) if end - begin > _LEAST_SHARED_BYTES else 1
             read.layers.copy(read.from_ids[blocks], read.to_ids[blocks], begin, end, 0, 0, threads)
             is_good = _native.load_word(self._memory.pid, lease) == generation
         except OSError as error:
@@ -133,12 +135,12 @@ class BoxReader(Reader):
 
     def on_data(self, words: list[int]) -> None:
         _, key, box, num_bytes = words
-        if box not in self._asked or self._asked[box][0].leg.key != key:
+        if box not in self._asked or self._asked[box][0].leg.side.key != key:
             raise ProtocolError("bytes that were not asked for")
         read, blocks, begin, end = self._asked[box]
         if num_bytes not in (0, end - begin):
             raise ProtocolError(f"{num_bytes} bytes where {end - begin} were asked for")
-        if not read.leg.is_over():
+        if not read.leg.side.has_ended():
             if num_bytes:
                 self._unpack(read.layers, read.to_ids[blocks], begin, end, box)
                 read.num_missing -= num_bytes
@@ -155,6 +157,6 @@ class BoxReader(Reader):
         part_bytes = min(self._channel.part_bytes, align(read.size // 2 + 1, _LEAST_PART_BYTES))
         box, (blocks, begin, end) = self._free.pop(), read.next_part(part_bytes)
         self._asked[box] = read, blocks, begin, end
-        self._channel.send(encode([FETCH, read.leg.key, box, *read.terms, begin, end, *read.positions[blocks]]))
+        self._channel.send(encode([FETCH, read.leg.side.key, box, *read.terms, begin, end, *read.positions[blocks]]))
         read.at += end - begin
         return 1  # asking takes no time, whatever the size

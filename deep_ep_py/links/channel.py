@@ -5,15 +5,14 @@ that is late, or wrong, reaches no other memory.
 """
 
 import mmap
-import struct
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 
 NUM_BOXES = 4
 BOX_BYTES = 4 << 20
 MAX_MESSAGE_BYTES = 64 << 20
-FRAME = struct.Struct("<III")  # on a channel that is a stream: the message's bytes, the box, and the box's bytes
+GRACE_SECS = 1.0  # how long a post that closes waits for its peers
 
 
 class Channel(Protocol):
@@ -62,10 +61,3 @@ def host_boxes(count: int = NUM_BOXES) -> torch.Tensor:
     with torch.inference_mode(False):
         memory = mmap.mmap(-1, count * BOX_BYTES, flags=mmap.MAP_PRIVATE)
         return torch.frombuffer(memory, dtype=torch.uint8).view(count, BOX_BYTES)
-
-
-def read_frame(data: Any, offset: int = 0) -> tuple[int, int, int]:
-    message_bytes, box, num_bytes = FRAME.unpack_from(data, offset)
-    if message_bytes > MAX_MESSAGE_BYTES or box >= NUM_BOXES or num_bytes > BOX_BYTES:
-        raise ConnectionError("The peer sent a frame that does not fit.")
-    return message_bytes, box, num_bytes

@@ -8,6 +8,7 @@ import contextlib
 import os
 import queue
 import secrets
+import struct
 import threading
 import time
 from collections.abc import Callable
@@ -18,12 +19,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from deep_ep_py.links.channel import BOX_BYTES, FRAME, Delivery, host_boxes, read_frame
+from deep_ep_py.links.channel import BOX_BYTES, GRACE_SECS, MAX_MESSAGE_BYTES, NUM_BOXES, Delivery, host_boxes
 
+_HEAD = struct.Struct("<III")  # of a frame: the message's bytes, the box, and the box's bytes
 _FRAME_BYTES = 4096  # a longer message follows its frame
 _MOST_SENDS = 256
 _ACCEPT_SECS = 0.05
-_GRACE_SECS = 1.0
 _FOREVER = timedelta(days=3650)
 
 
@@ -55,11 +56,11 @@ class GlooPost:
 
     def close(self) -> None:
         self._is_closed.set()
-        self._acceptor.join(_GRACE_SECS)
+        self._acceptor.join(GRACE_SECS)
         channels = list(self._channels)
         for channel in channels:
             channel.close()
-        deadline = time.monotonic() + 2 * _GRACE_SECS
+        deadline = time.monotonic() + 2 * GRACE_SECS
         for channel in channels:  # a thread that is still in gloo when Python ends would abort the process
             channel.reader.join(max(0, deadline - time.monotonic()))
             channel.writer.join(max(0, deadline - time.monotonic()))
@@ -72,14 +73,14 @@ class GlooPost:
         num_accepted = 0
         with contextlib.suppress(RuntimeError):  # the store has gone, and with it any caller
             while not self._is_closed.wait(_ACCEPT_SECS):
-                while num_accepted < self._calls.add("calls", 0):
+                while num_accepted < int(self._calls.get("calls")):
                     num_accepted += 1
                     self._open(self.contact, num_accepted, 0, self._timeout_secs)
             self._calls.delete_key("calls")
 
     def _open(self, contact: str, number: int, rank: int, timeout_secs: float) -> "GlooChannel":
         store = self._store_of(f"{contact}/{number}")
-        self._channels = {channel for channel in list(self._channels) if channel.writer.is_alive()}
+        self._channels -= {channel for channel in list(self._channels) if not channel.writer.is_alive()}
         channel = GlooChannel(store, rank, timeout_secs, self._deliver)
         self._channels.add(channel)
         return channel
@@ -118,21 +119,21 @@ class GlooChannel:
         self.reader = _start(self._read_all, group)
         with contextlib.suppress(RuntimeError):  # the reader reports a broken connection
             self._write_all(group, timeout_secs)
-            self.reader.join(_GRACE_SECS)
+            self.reader.join(GRACE_SECS)
             if self.reader.is_alive():  # a wait that runs out closes the connection, which ends the reader
                 group.recv([torch.empty(1, device="cpu")], self._peer, 1).wait(timedelta(milliseconds=1))
-        self.reader.join(_GRACE_SECS)
+        self.reader.join(GRACE_SECS)
 
     def _write_all(self, group: Any, timeout_secs: float) -> None:
         """A send is only waited for once later ones have been queued, so that a stopped peer cannot keep it here."""
         sending: collections.deque[Any] = collections.deque()
         while True:
             message, box, num_bytes = self._unsent.get()
-            data = torch.frombuffer(bytearray(FRAME.pack(len(message), box, num_bytes) + message), dtype=torch.uint8)
+            data = torch.frombuffer(bytearray(_HEAD.pack(len(message), box, num_bytes) + message), dtype=torch.uint8)
             parts = data[:_FRAME_BYTES], data[_FRAME_BYTES:], self.outboxes[box, :num_bytes]
             sending.extend(group.send([part], self._peer, 0) for part in parts if len(part))
             while len(sending) > (_MOST_SENDS if message else 0):
-                sending.popleft().wait(timedelta(seconds=timeout_secs if message else _GRACE_SECS))
+                sending.popleft().wait(timedelta(seconds=timeout_secs if message else GRACE_SECS))
             if not message:
                 return
 
@@ -142,11 +143,11 @@ class GlooChannel:
             return tensor.numpy()
 
         frame = torch.empty(_FRAME_BYTES, dtype=torch.uint8, device="cpu")
-        with contextlib.suppress(RuntimeError, ConnectionError):
+        with contextlib.suppress(RuntimeError):
             while True:
-                message_bytes, box, num_bytes = read_frame(data := receive(frame))
-                message = data[FRAME.size : FRAME.size + message_bytes].tobytes()
-                if not message:
+                message_bytes, box, num_bytes = _HEAD.unpack_from(data := receive(frame).data)
+                message = data[_HEAD.size : _HEAD.size + message_bytes].tobytes()
+                if not message or message_bytes > MAX_MESSAGE_BYTES or box >= NUM_BOXES or num_bytes > BOX_BYTES:
                     break
                 if len(message) < message_bytes:
                     message += receive(frame.new_empty(message_bytes - len(message))).tobytes()

@@ -13,14 +13,14 @@ import time
 import torch
 
 from deep_ep_py import libc
-from deep_ep_py.links.channel import BOX_BYTES, NUM_BOXES, Delivery, host_boxes
+from deep_ep_py.links.channel import BOX_BYTES, GRACE_SECS, NUM_BOXES, Delivery, host_boxes
 from deep_ep_py.links.nixl_agent import NixlAgent, NixlError, NixlTransfer
 
 _HEAD = struct.Struct("<QB")  # the channel's number, and the kind
 _OPEN, _MESSAGE, _PING, _BYE = range(4)
 _BOXES = struct.Struct("<QiI")  # in an _OPEN: the inboxes' address, their GPU or -1, and the metadata's bytes
 _PING_SECS = 0.2  # a death only shows when something is sent
-_GRACE_SECS = 1.0
+_LEAST_SILENCE_SECS = 30.0  # a peer that says nothing for this long, and for the timeout, is taken for lost
 
 
 class NixlPost:
@@ -52,6 +52,8 @@ class NixlPost:
             self._next_ping = now + _PING_SECS
             for channel in list(self.channels.values()):
                 channel.notify(_PING)
+                if now > channel.heard_at + max(self._timeout_secs, _LEAST_SILENCE_SECS):
+                    self.lost.append((channel, None))
             while self._retired and self._retired[0][0] < now:
                 self._retired.popleft()
         if self.lost:
@@ -74,7 +76,7 @@ class NixlPost:
         """Waits a moment for the peers' answers, as the last messages may not have left yet."""
         for channel in self.channels.values():
             channel.notify(_BYE)
-        deadline = time.monotonic() + _GRACE_SECS
+        deadline = time.monotonic() + GRACE_SECS
         waiting: set[object] = set(self.channels.values())
         while waiting and time.monotonic() < deadline:
             waiting -= {channel for channel, message in self.poll() if message is None}
@@ -95,7 +97,10 @@ class NixlPost:
             except NixlError:
                 return
             channel.remote = address, torch.device("cpu") if gpu < 0 else torch.device("cuda", gpu % 128)
-        if channel is not None and kind != _PING:
+        if channel is None:
+            return
+        channel.heard_at = time.monotonic()
+        if kind != _PING:
             deliveries.append((channel, None if kind == _BYE else notification[at:]))
 
 
@@ -115,6 +120,7 @@ class NixlChannel:
         self.remote = 0, post.device
         self._prepared: dict[int, tuple[int, NixlTransfer]] = {}  # each box's last write, and its size
         self._is_introduced = False
+        self.heard_at = time.monotonic()
         post.channels[peer, number] = self
 
     def send(self, message: bytes, box: int = 0, num_bytes: int = 0) -> None:
@@ -159,7 +165,7 @@ class NixlChannel:
     def _write_of(self, box: int, num_bytes: int) -> NixlTransfer:
         """Preparing one costs as much as posting it, and most have the size of the last."""
         size, write = self._prepared.get(box, (0, None))
-        if write is not None and self._post.writes.pop(write, None):
+        if write is not None and self._post.writes.pop(write, None) is not None:
             write.is_done()  # the peer has answered it, but NIXL has to be asked
         if write is None or size != num_bytes:
             if write is not None:

@@ -74,13 +74,19 @@ def open_segment(pid: int, handle: SegmentHandle, is_writable: bool = True) -> S
     except (FileNotFoundError, PermissionError, ProcessLookupError):
         return None
     try:
-        if os.readlink(f"/proc/self/fd/{fd}") != expected or os.fstat(fd).st_size != handle.num_bytes:
+        if os.readlink(f"/proc/self/fd/{fd}") != expected:
             return None
-        if not fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:  # reading past a new end would be fatal
-            return None
-        return Segment(_map(fd, handle.num_bytes, is_writable), pid)
+        memory = map_segment(fd, handle.num_bytes, is_writable)
+        return None if memory is None else Segment(memory, pid)
     finally:
         os.close(fd)
+
+
+def map_segment(fd: int, num_bytes: int, is_writable: bool) -> torch.Tensor | None:
+    """None unless it has that size and is sealed against shrinking, as an access past its end would be fatal."""
+    if os.fstat(fd).st_size != num_bytes or not fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+        return None
+    return _map(fd, num_bytes, is_writable)
 
 
 def _create(num_bytes: int) -> SegmentHandle:

@@ -1,4 +1,7 @@
-"""Channels between the processes of one user on one host: abstract Unix sockets, which need no file and no network."""
+"""Channels between the processes of one user on one host: abstract Unix sockets, which need no file and no network.
+
+A side's outboxes are shared memory, which the other maps as its inboxes. Its first byte brings their descriptor.
+"""
 
 import contextlib
 import os
@@ -6,14 +9,15 @@ import secrets
 import select
 import socket
 import struct
-
-import numpy as np
+import time
 
 from deep_ep_py import libc
-from deep_ep_py.links.channel import FRAME, Delivery, host_boxes, read_frame
+from deep_ep_py.links.channel import BOX_BYTES, GRACE_SECS, MAX_MESSAGE_BYTES, NUM_BOXES, Delivery
+from deep_ep_py.links.segment import handle_of, map_segment, new_segment
 
 _CREDENTIALS = struct.Struct("iII")
-_READ_BYTES = 96 << 10  # below the size at which malloc maps fresh pages
+_LENGTH = struct.Struct("<I")  # before each message
+_READ_BYTES = 64 << 10  # below the size at which malloc maps fresh pages
 
 
 class SocketPost:
@@ -31,10 +35,9 @@ class SocketPost:
         return self._epoll.fileno()
 
     def dial(self, contact: str, timeout_secs: float) -> "SocketChannel":
-        connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+        connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         try:
-            connection.setblocking(False)  # the kernel accepts it at once, or never
-            connection.connect(_path(contact))
+            connection.connect(_path(contact))  # the kernel accepts it at once, or never
         except (OSError, ValueError):
             connection.close()
             raise ConnectionError("it is not running on this host") from None
@@ -42,7 +45,7 @@ class SocketPost:
 
     def poll(self) -> list[Delivery]:
         deliveries: list[Delivery] = []
-        for fd, events in self._epoll.poll(0, 64):
+        for fd, events in self._epoll.poll(0, 16):
             if (channel := self._channels.get(fd)) is not None:
                 channel.advance(fd, events, deliveries)
             else:
@@ -51,25 +54,39 @@ class SocketPost:
         return deliveries
 
     def close(self) -> None:
+        """Waits a moment for the peers to hang up, as GPU memory must not be freed while one has it mapped."""
+        self._epoll.unregister(self._server)
+        _close(self._server)
+        deadline = time.monotonic() + GRACE_SECS
+        while self._channels and time.monotonic() < deadline:
+            for channel in self._channels.values():
+                channel.stop_sending()
+            self._epoll.poll(0.01)
+            for gone, message in self.poll():
+                if message is None:
+                    gone.close()
         for channel in set(self._channels.values()):
             channel.close()
-        with contextlib.suppress(OSError):
-            self._server.shutdown(socket.SHUT_RDWR)
-        self._server.close()
         self._epoll.close()
 
 
 class SocketChannel:
-    name, is_open, part_bytes = "socket", True, 128 << 10
+    name, is_open, part_bytes = "shared boxes", True, BOX_BYTES // 4
 
     def __init__(self, connection: socket.socket, epoll: select.epoll, channels: dict[int, "SocketChannel"]) -> None:
-        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        self.pid, uid, _ = _CREDENTIALS.unpack(credentials)
-        if uid != os.geteuid():
+        try:
+            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+            self.pid, uid, _ = _CREDENTIALS.unpack(credentials)
+            if uid != os.geteuid():
+                raise ConnectionError("it runs as another user")
+            connection.setblocking(False)
+            self.inboxes = self.outboxes = new_segment(NUM_BOXES * BOX_BYTES).view(NUM_BOXES, BOX_BYTES)
+            handle = handle_of(self.outboxes.data_ptr())
+            assert handle is not None
+            socket.send_fds(connection, [b"\0"], [handle.fd])
+        except BaseException:
             connection.close()
-            raise ConnectionError("it runs as another user")
-        connection.setblocking(False)
-        self.inboxes, self.outboxes = host_boxes(), host_boxes()
+            raise
         self._socket, self._epoll, self._channels = connection, epoll, channels
         self._unsent, self._unread = bytearray(), bytearray()
         self._fds = [connection.fileno()]
@@ -80,9 +97,7 @@ class SocketChannel:
             epoll.register(fd, select.EPOLLIN)
 
     def send(self, message: bytes, box: int = 0, num_bytes: int = 0) -> None:
-        data = FRAME.pack(len(message), box, num_bytes) + message
-        if num_bytes:
-            data += self.outboxes[box, :num_bytes].numpy().data
+        data = _LENGTH.pack(len(message)) + message
         if self._unsent:
             self._unsent += data
         elif (sent := self._write(data)) < len(data):
@@ -95,8 +110,9 @@ class SocketChannel:
             if not self._unsent:
                 self._epoll.modify(self._socket, select.EPOLLIN)
         try:
-            data = self._socket.recv(_READ_BYTES)
-            if not data:
+            if self.inboxes is self.outboxes:
+                self._map_inboxes()
+            if not (data := self._socket.recv(_READ_BYTES)):
                 raise ConnectionError
             self._parse(data, deliveries)
         except BlockingIOError:
@@ -104,6 +120,11 @@ class SocketChannel:
                 deliveries.append((self, None))
         except OSError:
             deliveries.append((self, None))
+
+    def stop_sending(self) -> None:
+        if not self._unsent:
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
         if not self.is_open:
@@ -115,9 +136,19 @@ class SocketChannel:
             del self._channels[fd]
         for pidfd in self._fds[1:]:
             os.close(pidfd)
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
-        self._socket.close()
+        _close(self._socket)
+        del self.inboxes, self.outboxes  # ended transfers may still refer to the channel
+
+    def _map_inboxes(self) -> None:
+        _, fds, _, _ = socket.recv_fds(self._socket, 1, 1)
+        try:
+            boxes = map_segment(fds[0], NUM_BOXES * BOX_BYTES, is_writable=False) if fds else None
+        finally:
+            for fd in fds:
+                os.close(fd)
+        if boxes is None:
+            raise ConnectionError
+        self.inboxes = boxes.view(NUM_BOXES, BOX_BYTES)
 
     def _write(self, data: bytes | bytearray) -> int:
         try:
@@ -131,21 +162,26 @@ class SocketChannel:
         if self._unread:
             self._unread += data
             data = self._unread
-        at = 0
-        while (start := at + FRAME.size) <= len(data):
-            message_bytes, box, num_bytes = read_frame(data, at)
-            middle = start + message_bytes
-            if middle + num_bytes > len(data):
+        at, size = 0, len(data)
+        while (start := at + _LENGTH.size) <= size:
+            end = start + _LENGTH.unpack_from(data, at)[0]
+            if end > size:
+                if end - start > MAX_MESSAGE_BYTES:
+                    raise ConnectionError
                 break
-            if num_bytes:
-                self.inboxes[box, :num_bytes].numpy()[:] = np.frombuffer(data, np.uint8, num_bytes, middle)
-            deliveries.append((self, bytes(data[start:middle])))
-            at = middle + num_bytes
+            deliveries.append((self, bytes(data[start:end])))
+            at = end
         if data is self._unread:
             del self._unread[:at]
-        elif at < len(data):
+        elif at < size:
             self._unread += data[at:]
 
 
 def _path(contact: str) -> str:
     return f"\0deep_ep_py-{contact}"
+
+
+def _close(connection: socket.socket) -> None:
+    with contextlib.suppress(OSError):  # closing alone would leave it open in forked children
+        connection.shutdown(socket.SHUT_RDWR)
+    connection.close()
