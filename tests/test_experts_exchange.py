@@ -272,6 +272,7 @@ def test_ranks_that_a_late_vote_has_split_are_stopped_and_mended(world):
 def test_moves_are_logged_and_the_manuals_example_runs(world, tmp_path):
     with world.buffer(options=Options(trace_dir=str(tmp_path))) as buffer:
         placement, weights = _layer(world, buffer, [[0, 1, 2], [3, 4]], "small")
+        placed_trip(world, buffer, placement, CASE)
         buffer.exchange_experts(placement, [[0, 3, 2], [1, 4]], weights)
         with pytest.raises(ValueError):
             buffer.exchange_experts(placement, [0] * 5, weights)

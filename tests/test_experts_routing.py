@@ -82,6 +82,10 @@ def test_attention_and_experts_on_different_ranks(world):
     expected = placed_trip(world, buffer, placement, case)
     assert (len(expected.mine[0]) > 0, expected.counts.sum() > 0) == (world.rank < 2, world.rank >= 2)
     _by_rank_trip(world, buffer, placement, case)
+    for tokens in (case.tokens, (6,)):  # rows this large are read where they lie
+        placed_trip(
+            world, world.buffer(16 << 20), placement, replace(case, tokens=tokens, hidden=20_000), zero_copy=True
+        )
     x, ids, _ = world.put(*expected.mine)
     (rows, scales), *_ = buffer.low_latency_dispatch(x, ids, 6, 5, placement=placement)
     assert len(rows) == len(scales) == placement.num_local_slots

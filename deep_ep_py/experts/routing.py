@@ -1,5 +1,6 @@
 """Dispatch and combine under a placement: ids are translated first, and results are cut to the rank's slots."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -175,9 +176,9 @@ class PlacedCalls:
                 self._cut_plans.clear()
             views = {name: getattr(plan.shape, name) for name in ("rows", "src_info", "layout_range")}
             cut = {name: view._replace(shape=(size, *view.shape[1:])) for name, view in views.items()}
-            shape = dataclasses.replace(
-                plan.shape, zero_copy=Block(cut["rows"].end_bytes, cut["rows"], is_dense=False), **cut
-            )
+            zero_copy = copy.copy(plan.shape.zero_copy)
+            zero_copy.num_bytes, zero_copy.views = cut["rows"].end_bytes, (cut["rows"],)
+            shape = dataclasses.replace(plan.shape, zero_copy=zero_copy, **cut)
             self._cut_plans[key] = plan._replace(shape=shape, num_rows=size * plan.num_entries, combines={})
         return self._cut_plans[key]
 
