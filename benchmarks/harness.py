@@ -104,13 +104,13 @@ class Ranks:
         dist.all_reduce(secs, dist.ReduceOp.MAX)
         return secs.tolist()
 
-    def finish(self, results, targets):
+    def finish(self, results, targets, show=None):
         """`results` maps each input to its timings. `targets` lists (what, measured, at least)."""
         dist.barrier()
         dist.destroy_process_group()
         if self.rank == 0:
             if results:
-                print_table(results)
+                (show or print_table)(results)
             for what, measured, least in targets:
                 print(f"{'met   ' if measured >= least else 'MISSED'} {what}: {measured:.2f} (target {least})")
             if self.args.json:
@@ -127,6 +127,10 @@ def print_table(results):
             "{median_us:,.0f} ({p99_us:,.0f})".format(**timings[name]) if name in timings else "" for name in names
         )
         rows.append([label, *cells])
+    print_rows(rows)
+
+
+def print_rows(rows):
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     for row in rows:

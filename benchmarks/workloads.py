@@ -15,6 +15,7 @@ class Shape(NamedTuple):
 
 SHAPES = {
     "deepseek-v3": Shape(7168, 8, 256),
+    "kimi-k2": Shape(7168, 8, 384),
     "qwen3-235b": Shape(4096, 8, 128),
     "gpt-oss-120b": Shape(2880, 4, 128),
     "mixtral-8x7b": Shape(4096, 2, 8),
