@@ -20,7 +20,9 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parent.parent
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
 SMALL_TEST = "test_out_may_overlap_the_rows"
-OFFLINE = ["--ignore", "tests/test_megatron.py"]  # it downloads a wheel
+KV_TESTS = ["tests/test_kv_gpu.py", "tests/test_kv_transfers.py"]
+SUITE = [f"--ignore={path}" for path in ("tests/test_megatron.py", *KV_TESTS)]  # Megatron's downloads a wheel
+FIGURES = {"figures": "timing.json", "kv figures": "kv_timing.json"}
 TOTAL_SECS = 465
 
 
@@ -58,7 +60,14 @@ def stages(out, interpret):
             {"TRITON_INTERPRET": "1"} if interpret else None,
         ),
         Stage(
-            "suite", 240, suite_shards(marker, ["tests/test_protocol.py", "-k", "attributes"] if interpret else OFFLINE)
+            "kv timing",
+            30,
+            [[sys.executable, "benchmarks/gpu_pages.py", "--json", str(out / "kv_timing.json")]],
+            {"TRITON_INTERPRET": "1"} if interpret else None,
+        ),
+        Stage("kv exchange", 70, [] if interpret else suite_shards(marker, KV_TESTS), None, no_gpu),
+        Stage(
+            "suite", 240, suite_shards(marker, ["tests/test_protocol.py", "-k", "attributes"] if interpret else SUITE)
         ),
         Stage(
             "nvshmem",
@@ -103,7 +112,8 @@ def main():
     args = parser.parse_args()
     deadline, out = time.monotonic() + TOTAL_SECS, args.out.resolve()
     out.mkdir(parents=True, exist_ok=True)
-    (out / "timing.json").unlink(missing_ok=True)
+    for name in FIGURES.values():
+        (out / name).unlink(missing_ok=True)
     outcomes = {}
     for stage in stages(out, args.interpret):
         start = time.monotonic()
@@ -113,12 +123,12 @@ def main():
         outcomes[stage.name] = outcome
         print(f"{stage.name}: {outcome} ({time.monotonic() - start:.0f} s)", flush=True)
 
-    figures = json.loads((out / "timing.json").read_text()) if (out / "timing.json").exists() else {}
-    (out / "summary.json").write_text(json.dumps({"stages": outcomes, "figures": figures}, indent=2))
+    figures = {key: json.loads((out / name).read_text()) for key, name in FIGURES.items() if (out / name).exists()}
+    (out / "summary.json").write_text(json.dumps({"stages": outcomes, **figures}, indent=2))
     print(
         "\nInterpreted, so these times mean nothing:" if args.interpret else "\nKernels alone, without NVLink or RDMA:"
     )
-    for name, value in figures.items():
+    for name, value in (item for each in figures.values() for item in each.items()):
         print(f"  {name}: {value:.2f}")
     bad = [name for name, outcome in outcomes.items() if outcome in ("failed", "timed out")]
     print(f"Not passed: {', '.join(bad)}. The logs are in {out}." if bad else "Every stage that ran has passed.")

@@ -20,17 +20,11 @@ import kv_soak
 import numpy as np
 import torch
 import torch.distributed as dist
+from kv_models import V4_FLASH
 
 from deep_ep_py import libc
 from deep_ep_py.kv import CacheGroup, KVCache, KVExchange, shared_zeros
 
-V4_FLASH = [
-    (256, None, [37440] * 21 + [8640] * 21 + [1728] * 20),
-    (64, 128, [37440] * 22),
-    (64, 128, [37440] * 21),
-    (4, 8, [32832] * 21 + [8640] * 21),
-    (8, 128, [32832] * 20),
-]
 WITH_TAILS, WITHOUT_TAILS = "V4-Flash, 1,000 tokens", "V4-Flash, 1,000 tokens, no windows"
 # Each group's tokens per block, window and page sizes; and the tokens.
 CASES = {

@@ -7,17 +7,10 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+from benchmarks.kv_models import V4_FLASH
 from deep_ep_py.kv import CacheGroup, KVCache, KVExchange, PagePool, shared_zeros
 
 LAYOUTS = ["kv first", "blocks first", "kv first, heads first", "blocks first, heads first", "apart", "scales"]
-# Tokens per block, window, and each tensor's page bytes.
-V4_FLASH = [
-    (256, None, [37440] * 21 + [8640] * 21 + [1728] * 20),
-    (64, 128, [37440] * 22),
-    (64, 128, [37440] * 21),
-    (4, 8, [32832] * 21 + [8640] * 21),
-    (8, 128, [32832] * 20),
-]
 
 
 @dataclass

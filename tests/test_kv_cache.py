@@ -2,9 +2,11 @@
 
 import base64
 import random
+import re
 import threading
 import time
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,6 +28,8 @@ from deep_ep_py.kv import (
 )
 from deep_ep_py.kv.regions import CacheLayout, heads_of
 from tests.kv_cases import model, soon, v4_flash
+
+ROOT = Path(__file__).parents[1]
 
 
 def test_a_pool_is_aligned_and_rounds_up_to_whole_pages():
@@ -311,3 +315,13 @@ def test_bad_addresses_and_tickets_are_refused_with_their_cause():
             except ValueError:
                 continue
             assert found == intact
+
+
+def test_the_examples_in_the_manual():
+    first, second = re.findall(r"```python\n(.*?)```", (ROOT / "docs/serving.md").read_text(), re.DOTALL)
+    names = {}
+    exec(first, names)
+    assert names["sent"].state == "done" and names["sent"].num_blocks == 7
+    cache = model(tokens=256, null_block=0).cache
+    exec(second, names := {"cache": cache, "blocks": cache.allocate(1500)})
+    assert names["bucket"] == 2048 and names["table"].shape == (8, 8)

@@ -62,9 +62,10 @@ def test_blocks_read_after_their_lease_are_never_taken_for_good(world):
                 assert fails(hand_over(world, exchange, "pull", blocks), "expired").bad_blocks == [[0, 1]]
                 assert ours.cache.prefix_hit(range(8)) == 0
             else:
-                transfer = hand_over(world, exchange, "pull", blocks, sender={"timeout": 0.4})
+                transfer = hand_over(world, exchange, "pull", blocks)
                 blocks.free()
                 soon(lambda: is_stopped(reader))
+                transfer.renew(timeout=0.02)
                 with ours.cache.allocate(8) as other:  # it waits for the lease to end
                     ours.write(1, other.tables[0])
                     successor = exchange.offer(other)
@@ -91,10 +92,11 @@ def test_a_late_writer_cannot_touch_pages_that_were_given_out_again(world):
                 fails(transfer, "expired")
             else:
                 with ours.cache.allocate(8) as blocks:
-                    transfer = hand_over(world, exchange, "push", blocks, receiver={"timeout": 0.4})
+                    transfer = hand_over(world, exchange, "push", blocks)
+                soon(lambda: is_stopped(writer))
+                transfer.renew(timeout=0.02)
                 assert fails(transfer, "expired").bad_blocks == [[0, 1]]
                 ours.write(5, sorted(ours.cache.pool.take(2, timeout=0)))
-                soon(lambda: is_stopped(writer))
                 os.kill(writer, signal.SIGCONT)
             dist.barrier()
             assert hand_over(world, exchange, "pull", [], 0).wait()  # behind the late bytes, on the same channel
@@ -351,7 +353,12 @@ def test_a_stopped_job_times_a_connection_out_and_a_wait_answers_ctrl_c(world):
             exchange.connect(address)
             transfer = exchange.reserve([0], 1)
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+
+            def interrupt():
+                soon(lambda: exchange._progress._num_sleepers)
+                os.kill(os.getpid(), signal.SIGINT)
+
+            threading.Thread(target=interrupt).start()
             with pytest.raises(KeyboardInterrupt):
                 transfer.wait()
             assert transfer.cancel()

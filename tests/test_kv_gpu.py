@@ -52,10 +52,11 @@ def test_a_transfer_comes_after_both_sides_queued_work(world):
 
 @on_ranks(2, backends=("cuda",))
 def test_expandable_segments_go_through_boxes(world):
-    torch.cuda.memory._set_allocator_settings("expandable_segments:True")
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     ours = model(device=world.device, shared=False, blocks=1 << 16)
     ours.write(0, [3], only=None if world.rank == 0 else ())
     with meet(world, ours.cache) as exchange:
         assert hand_over(world, exchange, "pull", [3], 4).wait()
         ours.check(0, [3])
+        assert list(exchange.stats()["links"].values()) == ["shared boxes"]
         dist.barrier()

@@ -79,7 +79,7 @@ def test_windows_null_blocks_and_held_blocks_do_not_move(world):
 
 @on_ranks(2, backends=FAST)
 def test_pages_larger_than_a_box_and_odd_sizes(world):
-    """Also a cache whose blocks nobody can read in place, as the two sides' kernels are on different devices."""
+    """On a GPU, the last case has the sender's cache on the CPU."""
     sizes = [NUM_BOXES * BOX_BYTES + 3, 1, 65537]
     for link, device in [(link, world.device) for link in links_of(world)] + [
         ("auto", ["cpu", world.device][world.rank])

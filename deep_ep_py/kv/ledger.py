@@ -60,7 +60,7 @@ class Side:
 
     def __init__(self, ledger: Ledger, terms: Terms) -> None:
         self.ledger = ledger
-        self.op, self.key, self.num_tokens, self.ids, self.timeout_secs, self.event = terms
+        self.op, self.key, self.num_tokens, self.ids, timeout_secs, self.event = terms
         self.state = PENDING
         self.error: TransferError | None = None
         self.num_blocks = self.num_bytes = 0
@@ -68,12 +68,15 @@ class Side:
         self.peers: dict[Peer, Any] = {}  # its ranks that have joined, and what this side keeps about each
         self._num_awaited = 0  # those that have not finished
         self._started_at = time.monotonic()
-        self.deadline = self._started_at + self.timeout_secs
         self._pinned = ledger.cache.pool.pin(self.ids)
         ledger.pending[self.key] = self
-        if self.deadline < ledger.next_deadline:
-            ledger.next_deadline = self.deadline
-            ledger.progress.wake_by(self.deadline)
+        self.set_timeout(timeout_secs)
+
+    def set_timeout(self, secs: float) -> None:
+        self.timeout_secs, self.deadline = secs, time.monotonic() + secs
+        if self.deadline < self.ledger.next_deadline:
+            self.ledger.next_deadline = self.deadline
+            self.ledger.progress.wake_by(self.deadline)
 
     def has_ended(self) -> bool:
         return self.state is not PENDING

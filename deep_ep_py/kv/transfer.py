@@ -63,11 +63,12 @@ class Transfer:
             self._side.fail(Ending.CANCELLED, "cancel() was called")
         return was_pending
 
-    def renew(self) -> bool:
-        """Restarts this side's deadline, as any progress does. Returns False if the transfer has ended."""
-        with self._side.ledger.progress.lock:
-            self._side.advance_deadline()
-            return self._side.state is PENDING
+    def renew(self, timeout: float | None = None) -> bool:
+        """Restarts this side's deadline, as any progress does, perhaps with a new length. False if it has ended."""
+        side = self._side
+        with side.ledger.progress.lock:
+            side.set_timeout(side.timeout_secs if timeout is None else check_secs("timeout", timeout))
+            return side.state is PENDING
 
     def __repr__(self) -> str:
         return f"<{self._side.op} of {self.num_tokens} tokens: {self.state}>"

@@ -1,4 +1,4 @@
-"""Channels over NIXL. A message is a notification, and a box crosses with one write.
+"""Channels over NIXL. A message is a notification, and a box crosses with one transfer.
 
 Only the boxes are registered. NIXL cannot stop a transfer that is under way, so it must never aim at a cache.
 """
@@ -10,6 +10,7 @@ import secrets
 import struct
 import time
 
+import numpy as np
 import torch
 
 from deep_ep_py import libc
@@ -19,6 +20,8 @@ from deep_ep_py.links.nixl_agent import NixlAgent, NixlError, NixlTransfer
 _HEAD = struct.Struct("<QB")  # the channel's number, and the kind
 _OPEN, _MESSAGE, _PING, _BYE = range(4)
 _BOXES = struct.Struct("<QiI")  # in an _OPEN: the inboxes' address, their GPU or -1, and the metadata's bytes
+# Two full TCP bursts. A longer write runs into BBR's pacing, whose timers then cost the sender as much as the bytes.
+_PIECE_BYTES = 120 << 10
 _PING_SECS = 0.2  # a death only shows when something is sent
 _LEAST_SILENCE_SECS = 30.0  # a peer that says nothing for this long, and for the timeout, is taken for lost
 
@@ -53,7 +56,7 @@ class NixlPost:
             for channel in list(self.channels.values()):
                 channel.notify(_PING)
                 if now > channel.heard_at + max(self._timeout_secs, _LEAST_SILENCE_SECS):
-                    self.lost.append((channel, None))
+                    channel.lose()
             while self._retired and self._retired[0][0] < now:
                 self._retired.popleft()
         if self.lost:
@@ -90,6 +93,8 @@ class NixlPost:
         channel, at = self.channels.get((sender, number)), _HEAD.size
         if kind == _OPEN:
             address, gpu, metadata_bytes = _BOXES.unpack_from(notification, at)
+            if address >> 62:
+                return
             at += _BOXES.size + metadata_bytes
             try:
                 self.agent.add_peer(notification[at - metadata_bytes : at])
@@ -119,7 +124,7 @@ class NixlChannel:
         self.part_bytes = BOX_BYTES // 4 if post.device.type == "cpu" else BOX_BYTES
         self.remote = 0, post.device
         self._prepared: dict[int, tuple[int, NixlTransfer]] = {}  # each box's last write, and its size
-        self._is_introduced = False
+        self._is_introduced = self._is_lost = False
         self.heard_at = time.monotonic()
         post.channels[peer, number] = self
 
@@ -137,20 +142,25 @@ class NixlChannel:
                 if not write.post(_HEAD.pack(self.number, _MESSAGE) + message):
                     self._post.writes[write] = self
             except NixlError:
-                self._post.lost.append((self, None))
+                self.lose()
 
     def notify(self, kind: int, body: bytes = b"") -> None:
         try:
-            self._post.agent.notify(self.peer, _HEAD.pack(self.number, kind) + body)
+            if not self._is_lost:  # NIXL logs every failure
+                self._post.agent.notify(self.peer, _HEAD.pack(self.number, kind) + body)
         except NixlError:
-            self._post.lost.append((self, None))
+            self.lose()
+
+    def lose(self) -> None:
+        self._is_lost = True
+        self._post.lost.append((self, None))
 
     def is_writing(self, write: NixlTransfer) -> bool:
         try:
             if not write.is_done():
                 return True
         except NixlError:
-            self._post.lost.append((self, None))
+            self.lose()
         return False
 
     def close(self) -> None:
@@ -170,8 +180,11 @@ class NixlChannel:
         if write is None or size != num_bytes:
             if write is not None:
                 write.release()
-            local, remote = (start + box * BOX_BYTES for start in (self.outboxes.data_ptr(), self.remote[0]))
+            piece_bytes = _PIECE_BYTES if self._post.device.type == "cpu" else num_bytes
+            offsets = np.arange(0, num_bytes, piece_bytes)[::-1]  # NIXL joins pieces that follow each other
+            local, remote = (start + box * BOX_BYTES + offsets for start in (self.outboxes.data_ptr(), self.remote[0]))
+            sizes = np.minimum(piece_bytes, num_bytes - offsets)
             devices = self._post.device, self.remote[1]
-            write = self._post.agent.prepare("WRITE", self.peer, [local], [remote], num_bytes, devices)
+            write = self._post.agent.prepare("WRITE", self.peer, local, remote, sizes, devices)
             self._prepared[box] = num_bytes, write
         return write
