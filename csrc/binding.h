@@ -37,7 +37,7 @@ inline std::vector<std::pair<std::string, const RowKernels*>> runnable_rows() {
       __builtin_cpu_supports("avx512vl")) {
     sets.emplace_back("avx512", &kAvx512Rows);
   }
-  if (__builtin_cpu_supports("avx2")) sets.emplace_back("avx2", &kAvx2Rows);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c")) sets.emplace_back("avx2", &kAvx2Rows);
 #endif
   sets.emplace_back("baseline", &kBaselineRows);
   return sets;

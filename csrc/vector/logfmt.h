@@ -37,32 +37,33 @@ inline Floats from_code(Bits code, float low, float step) {
   return (Floats)((level == 0 ? Bits{} : size) | (code >> 9 << 31));
 }
 
-// Writes the group's lowest logarithm and its step to `range`. A step of 0 says that the group is sent as it is.
+// Each group's lowest logarithm and its step. A step of 0 says that the group is sent as it is.
 template <class Type>
-inline void find_range(const char* x, float* range) {
-  range[0] = range[1] = 0;
-  const int32_t top = group_amax<Type>(x);
-  if (top >= kOne || top < kTooSmall) return;
-  Ints flipped{};  // negating modulo 2^31 makes the smallest magnitude the largest, and leaves zeros out
-  for (Word i = 0; i < kGroupPairs; ++i) {
-    const Pair pair = Type::read(x + i * kPairBytes<Type>);
-    flipped = larger(flipped, larger(-magnitude(pair.even) & kMagnitude, -magnitude(pair.odd) & kMagnitude));
-  }
-  const Floats logs = log2_of(Ints{top, -largest(flipped) & kMagnitude});
-  const float high = logs[0], low = logs[1] > high - 32 ? logs[1] : high - 32;
-  if (low < high) range[0] = low, range[1] = (high - low) / kLogSteps;
+inline void find_ranges(const char* x, Word num_groups, Floats& lows, Floats& steps) {
+  const Ints top = extreme_of_each<Type>(x, num_groups);
+  const Floats high = log2_of(top), lowest = log2_of(extreme_of_each<Type, true>(x, num_groups));
+  const Floats low = lowest > high - 32 ? lowest : high - 32;
+  const Ints is_coded = (top < kOne) & (top >= kTooSmall) & (low < high);
+  lows = is_coded ? low : Floats{};
+  steps = is_coded ? (high - low) / kLogSteps : Floats{};
 }
 
 template <class Type>
 void encode_logfmt(const char* x, Word hidden, char* payload, float* ranges) {
   constexpr Word kGroupBytes = kGroup * Type::kBytes;
+  Floats lows{}, steps{}, per_steps{};
   for (Word group = 0; group < hidden / kGroup; ++group, x += kGroupBytes, payload += kGroupBytes, ranges += 2) {
-    find_range<Type>(x, ranges);
+    if (group % kLanes == 0) {
+      find_ranges<Type>(x, hidden / kGroup - group, lows, steps);
+      per_steps = 1.0f / steps;
+    }
+    for (Word i = 0; i < kGroupBytes; i += 64) prefetch(x, 16 * kGroupBytes + i);
+    ranges[0] = lows[group % kLanes], ranges[1] = steps[group % kLanes];
     if (ranges[1] == 0) {
       std::memcpy(payload, x, kGroupBytes);
       continue;
     }
-    const float low = ranges[0], per_step = 1.0f / ranges[1];
+    const float low = ranges[0], per_step = per_steps[group % kLanes];
     Bits low_bits[kBands] = {};
     for (Word i = 0; i < kGroupPairs; ++i) {
       const Pair pair = Type::read(x + i * kPairBytes<Type>);
@@ -79,6 +80,7 @@ template <class Type>
 void decode_logfmt(const char* payload, const float* ranges, Word hidden, char* out) {
   constexpr Word kGroupBytes = kGroup * Type::kBytes;
   for (Word group = 0; group < hidden / kGroup; ++group, out += kGroupBytes, payload += kGroupBytes, ranges += 2) {
+    for (Word i = 0; i < 3 * 64; i += 64) prefetch(payload, 8 * kGroupBytes + i);
     const float low = ranges[0], step = ranges[1];
     if (step == 0) {
       std::memcpy(out, payload, kGroupBytes);

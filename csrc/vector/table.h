@@ -31,7 +31,8 @@ namespace deep_ep {
 namespace {
 
 template <class Type>
-constexpr TypedRowKernels kTyped = {quantize<Type>, sum<Type>, encode_logfmt<Type>, decode_logfmt<Type>};
+constexpr TypedRowKernels kTyped = {quantize<Type>, sum<typename Type::AnyOrder>, encode_logfmt<Type>,
+                                    decode_logfmt<Type>};
 constexpr RowKernels kRowKernels = {{kTyped<Bfloat16>, kTyped<Float16>, kTyped<Float32>}, copy};
 
 }  // namespace
