@@ -24,6 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except KeyboardInterrupt:
+        print(file=sys.stderr)  # to end a progress bar's line
         return 130
     except (ValueError, TypeError, OSError, ImportError, ExchangeError) as error:
         print("deep-ep:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)

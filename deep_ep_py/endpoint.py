@@ -7,7 +7,7 @@ from torch.distributed import ProcessGroup
 
 from deep_ep_py.exchange.session import Session
 from deep_ep_py.links.bootstrap import Bootstrap
-from deep_ep_py.trace import open_recorder
+from deep_ep_py.trace import Recorder, open_recorder
 from deep_ep_py.trace.cuda import CudaTap
 from deep_ep_py.trace.format import new_run_name
 from deep_ep_py.trace.tap import Tap
@@ -22,12 +22,15 @@ class Endpoint:
         self._session = session
         self.rank = session.rank
         self.device = session.torch_device
-        self.recorder = open_recorder(session.options, session.rank, session.num_ranks)
+        self.recorder: Recorder | None = None
         """This rank's operation log, or None if `trace_dir` is not set."""
 
     @property
     def group(self) -> Any:
-        """The process group, or the MPI communicator, that the buffer was built on."""
+        """The process group, or the MPI communicator, that the buffer was built on.
+
+        A subclass sets it once its sizes are known, on every rank. That starts the log.
+        """
         return self._group
 
     @group.setter
@@ -38,17 +41,22 @@ class Endpoint:
 
     def _start_recording(self) -> None:
         """The ranks' logs get one name. Every rank takes part, since it cannot know whether another is recording."""
-        session, recorder, group = self._session, self.recorder, self._group
-        name = Bootstrap(
-            group if isinstance(group, ProcessGroup) else None, group, session.options.timeout_secs
-        ).gather(new_run_name())[0]
-        if recorder is not None:
-            recorder.writer.series.join(name)
-            sizes = {size: getattr(self, size) for size in _SIZES if hasattr(self, size)}
-            sizes["enable_shrink"] = session.layout.can_shrink
-            settings = {key: getattr(session.options, key) for key in ("kernels", "link", "instruction_set")}
-            recorder.declare("buffer", **sizes, device=self.device.type, links=self.stats()["links"], **settings)
-            (CudaTap if self.device.type == "cuda" else Tap)(session, recorder)
+        session, options, group = self._session, self._session.options, self._group
+        bootstrap = Bootstrap(group if isinstance(group, ProcessGroup) else None, group, options.timeout_secs)
+        names = [name for name in bootstrap.gather(new_run_name() if options.trace_dir else None) if name]
+        if names:
+            self.recorder = bootstrap.together(lambda: open_recorder(options, self.rank, session.num_ranks))
+        if self.recorder is not None:
+            self.recorder.writer.series.join(names[0])
+            self.recorder.declare(
+                "buffer",
+                **{size: getattr(self, size) for size in _SIZES if hasattr(self, size)},
+                enable_shrink=session.layout.can_shrink,
+                device=self.device.type,
+                links=self.stats()["links"],
+                **{name: getattr(options, name) for name in ("kernels", "link", "instruction_set")},
+            )
+            (CudaTap if self.device.type == "cuda" else Tap)(session, self.recorder)
 
     def destroy(self) -> None:
         """Frees the buffer, and waits for no other rank's call. It also happens when the last reference goes."""

@@ -1,5 +1,7 @@
 """`deep-ep check`, and the command itself."""
 
+import contextlib
+import io
 import os
 import re
 import signal
@@ -13,8 +15,8 @@ import pytest
 
 from benchmarks import hosts
 from deep_ep_py import cli
-from tests.test_trace_report import SAMPLE
-from tests.traced import command
+from tests.ranks import on_ranks
+from tests.traced import SAMPLE, command
 
 _ROOT = Path(__file__).parent.parent
 _SPEED = r" +[\d.]+ [num]?s +[\d.]+ [kMG]?B/s\n"
@@ -30,6 +32,16 @@ def test_check_on_two_local_ranks(capsys, device):
     status, printed = command(capsys, "check", "--device", device)
     assert status == 0 and "2 ranks on 1 host" in printed and "Dispatch and combine are right" in printed
     assert re.search(r"\n0-1 .* (shared memory|CUDA IPC)" + _SPEED, printed)
+
+
+@on_ranks(2, backends=["native"])
+def test_check_says_why_a_link_is_slow_and_what_to_install(world):
+    world.split_into((0, 1))
+    os.environ.update(RANK=str(world.rank), WORLD_SIZE="2", MASTER_ADDR="localhost")
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        assert cli.main(["check", "--device", "cpu"]) == 0
+    advice = r"\nRanks 0, 1: .*NIXL is not installed.*pip install '.\[nixl\]'"
+    assert not printed.getvalue() if world.rank else re.search(" torch" + _SPEED + advice, printed.getvalue())
 
 
 @pytest.mark.network

@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from deep_ep_py import RankLostError, nn
+from deep_ep_py import ExchangeError, RankLostError, nn
 from deep_ep_py.trace import span
 from deep_ep_py.trace.format import pack_ids, unpack_ids
 from tests.cases import Case, high_throughput_trip, low_latency_trip
@@ -95,6 +95,12 @@ def test_off_is_free_and_ranks_need_not_agree_on_it(world, tmp_path):
     del buffer
     assert session() is None and not _writers()
     assert len(records_of(tmp_path, world.rank)) == 2 * world.rank
+
+
+@on_ranks(2, backends=["native"])
+def test_one_ranks_bad_folder_stops_all_at_once(world, tmp_path):
+    with pytest.raises(ValueError if world.rank else ExchangeError, match="trace_dir is '/dev/null/logs'"):
+        world.buffer(options=tracing("/dev/null/logs" if world.rank else tmp_path))
 
 
 @on_ranks(2, backends=["native"])

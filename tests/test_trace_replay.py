@@ -13,8 +13,17 @@ from deep_ep_py import Buffer, ElasticBuffer
 from deep_ep_py.kv import Incoming
 from deep_ep_py.trace import replay
 from tests.cases import Case, low_latency_trip
-from tests.test_trace_report import SAMPLE
-from tests.traced import command, every_kind_of_call, files_of, kv_transfers, lines_of, record, records_of, tracing
+from tests.traced import (
+    SAMPLE,
+    command,
+    every_kind_of_call,
+    files_of,
+    kv_transfers,
+    lines_of,
+    record,
+    records_of,
+    tracing,
+)
 
 _TIMES = ("n", "start_ns", "ns", "wait_ns", "host_ns")
 _REQUESTS = [

@@ -8,7 +8,6 @@ import re
 import shutil
 import time
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,10 +16,7 @@ import torch.distributed as dist
 from deep_ep_py.trace.latencies import Latencies
 from deep_ep_py.trace.report.load import MAX_PERIODS, ExpertLoad
 from tests.cases import Case
-from tests.traced import command, files_of, kv_transfers, lines_of, moving_experts, record, tracing
-
-SAMPLE = Path(__file__).parent / "trace_v1"
-"""Written by the first release of the format. It must never change."""
+from tests.traced import SAMPLE, command, files_of, kv_transfers, lines_of, moving_experts, record, tracing
 
 
 def _with_a_slow_rank(world, folder, slow):

@@ -15,6 +15,9 @@ from deep_ep_py.kv import KVExchange
 from tests import kv_cases, placed, ranks
 from tests.cases import Case, LowLatencyTrip, high_throughput_trip, low_latency_trip
 
+SAMPLE = Path(__file__).parent / "trace_v1"
+"""Written by the first release of the format. It must never change."""
+
 
 def tracing(folder, **settings):
     return Options.load(trace_dir=folder, **settings)

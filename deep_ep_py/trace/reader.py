@@ -178,17 +178,20 @@ def objects(path: Path, problems: Problems, on_read: Callable[[int], object] | N
     number, position, decode = 0, 0, json.JSONDecoder().decode
     if not path.exists() and Path(f"{path}.gz").exists():  # it has been rotated since the folder was listed
         path = Path(f"{path}.gz")
+    is_packed = path.suffix == ".gz"
     try:
-        with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig", errors="replace") as file:
+        with (gzip.open if is_packed else open)(path, "rt", encoding="utf-8-sig", errors="replace") as file:
             for number, line in enumerate(iter(functools.partial(file.readline, _MAX_LINE_CHARS), ""), 1):
-                if on_read is not None and not number % 256:
-                    on_read(-position + (position := os.lseek(file.fileno(), 0, os.SEEK_CUR)))
+                if on_read is not None and (not is_packed or not number % 256):
+                    step = os.lseek(file.fileno(), 0, os.SEEK_CUR) - position if is_packed else len(line)
+                    position += step
+                    on_read(step)
                 try:
                     record = decode(line)
                     record["at"] = Place(path, number)
                 except (ValueError, TypeError, RecursionError):
                     if len(line) == _MAX_LINE_CHARS:
-                        raise OSError(f"the line before has over {_MAX_LINE_CHARS:,} characters") from None
+                        raise OSError(f"the line before this has over {_MAX_LINE_CHARS:,} characters") from None
                     if line.strip():
                         whole = f"it is not a JSON object in UTF-8: {line.strip()[:40]!r}"
                         problems.add(Place(path, number), whole if line[-1] == "\n" else "the last line is cut short")

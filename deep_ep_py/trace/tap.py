@@ -65,10 +65,8 @@ class Tap:
         session: Any = self._session()
         start = monotonic_ns()
         reset(session, call)
-        self._num_resets, self._num_calls = (
-            session._watch.presence.num_resets,
-            0,
-        )  # a rank that was masked catches up here
+        self._num_resets = session._watch.presence.num_resets  # a rank that was masked catches up here
+        self._num_calls = 0
         self._recorder.record(call, start, "ok", call=[self._num_resets, 0])
 
     def _observe(self, call: str, body: Callable, args: tuple, is_async: bool, start: int) -> Any:
