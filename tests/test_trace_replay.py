@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from deep_ep_py import Buffer, ElasticBuffer
-from deep_ep_py.kv import Incoming
+from deep_ep_py.kv import KVExchange
 from deep_ep_py.trace import replay
 from tests.cases import Case, low_latency_trip
 from tests.traced import (
@@ -129,17 +129,18 @@ def test_a_mooncake_trace(tmp_path, capsys):
 
 def _replay_with_a_fault(world, source, call, requests):
     """One bit of each result of `call` is flipped on rank 1."""
-    owner, name = {"Buffer": Buffer, "ElasticBuffer": ElasticBuffer, "Incoming": Incoming}[call[0]], call[1]
+    owner, name = {"Buffer": Buffer, "ElasticBuffer": ElasticBuffer, "KVExchange": KVExchange}[call[0]], call[1]
     real = getattr(owner, name)
 
     def faulty(self, *args, **keywords):
         result = real(self, *args, **keywords)
-        if name == "wait":
-            tensor = self._ledger.cache.groups[0].layers[1][0][self._ids[0][-1]]
+        if name == "pull":
+            result.wait()
+            tensor = self.cache.groups[0].layers[1][0][args[1].tables[0][-1]]
         else:
             tensor = args[2][0] if name == "exchange_experts" else result[0]
         tensor = tensor[0] if isinstance(tensor, tuple) else tensor
-        if world.rank == 1 and (tensor.is_floating_point() or name in ("wait", "exchange_experts")):
+        if world.rank == 1 and (tensor.is_floating_point() or name in ("pull", "exchange_experts")):
             tensor.view(torch.uint8)[..., 0] ^= 1
         return result
 
@@ -147,7 +148,7 @@ def _replay_with_a_fault(world, source, call, requests):
     os.environ.update(RANK=str(world.rank), WORLD_SIZE="2", MASTER_ADDR="localhost", UCX_NET_DEVICES="lo")
     shape = replay.mooncake.CacheShape(layers=2, token_bytes=20, cache_tokens=4096)
     assert not replay.replay(
-        requests if name == "wait" else source, None if name == "wait" else "Z-", cache_shape=shape
+        requests if name == "pull" else source, None if name == "pull" else "Z-", cache_shape=shape
     )
 
 
@@ -159,7 +160,7 @@ def _replay_with_a_fault(world, source, call, requests):
         ("Buffer", "combine"),
         ("ElasticBuffer", "dispatch"),
         ("Buffer", "exchange_experts"),
-        ("Incoming", "wait"),
+        ("KVExchange", "pull"),
     ],
     ids=".".join,
 )

@@ -2,6 +2,7 @@
 
 import gzip
 import html.parser
+import itertools
 import json
 import random
 import re
@@ -142,7 +143,20 @@ def test_text_in_a_log_stays_text(logs, tmp_path, capsys):
     assert status == 0 and "<script>" in printed and "\x1b" not in printed
     assert "script" not in _Page(page).tags
     events = json.loads(timeline.read_text(), parse_constant=pytest.fail)["traceEvents"]
-    assert [event["ph"] for event in events if event["name"] == json.loads(evil)] == ["b", "e"]
+    assert [event["ph"] for event in events if event["name"] == json.loads(evil)] == ["X"]
+
+
+def test_slices_of_one_thread_never_overlap(logs, tmp_path, capsys):
+    choose, (path,) = random.Random(0), files_of(logs)
+    times = [{"start_ns": 1000 * choose.randrange(1000), "ns": 1000 * choose.randrange(500)} for _ in range(400)]
+    lines = [{"n": n, "op": "kv_pull", "outcome": "ok", **each} for n, each in enumerate(times)]
+    path.write_text("\n".join(map(json.dumps, [lines_of(path)[0], *lines])))
+    command(capsys, "trace", "report", path, "--perfetto", tmp_path / "timeline.json")
+    events = json.loads((tmp_path / "timeline.json").read_text())["traceEvents"]
+    slices = sorted((each["tid"], each["ts"], each["ts"] + each["dur"]) for each in events if each["ph"] == "X")
+    assert all(one[0] < other[0] or one[2] <= other[1] for one, other in itertools.pairwise(slices))
+    begun, ended = ([each["id"] for each in events if each["ph"] == phase] for phase in "be")
+    assert begun == ended and 0 < len(begun) == 400 - len(slices)
 
 
 def test_no_field_of_any_value_crashes_a_report(tmp_path, capsys):

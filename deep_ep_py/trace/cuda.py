@@ -83,6 +83,9 @@ class CudaTap(Tap):
         with torch.inference_mode(False):
             self._totals_on_device = torch.as_tensor(_Mapped(session.waited_ns), device=self._device)
         self._ring = _Ring(session.options.trace_queue_bytes // 4)
+        # CUDA loads a kernel at its first use, which may wait for the device. It must not come behind a call's wait.
+        picks = torch.zeros(2, 2, dtype=torch.int64, device=self._device).T
+        torch.cat([self._totals_on_device + 0, picks.int().flatten(), picks.flatten().int()])
 
     def _observe(self, call: str, body: Callable, args: tuple, is_async: bool, start: int) -> Any:
         """Runs on the call's stream, so a copy sees the ids and the totals as the call's kernels do."""

@@ -57,7 +57,7 @@ class Recorder:
         self.writer.put_state(name, json.loads(b"{%b}" % members(fields)))  # a copy, which the caller cannot change
 
     def flush(self) -> None:
-        """Returns once the records so far are in their file, or after 5 s."""
+        """Returns once the records so far are in their file, or after 5 s. It does not wait for a GPU's calls."""
         self.writer.flush()
 
     def close(self) -> None:

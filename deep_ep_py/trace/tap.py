@@ -22,7 +22,7 @@ from deep_ep_py.trace.recorder import Recorder
 _MAX_KINDS = 4096
 _MAX_HANDLES = 8192
 _RECORD_THEMSELVES = ("place_experts", "exchange_experts")
-_MEMORY: Any = (ctypes.c_char * (1 << 62)).from_address(0)
+_MEMORY: Any = (ctypes.c_char * (1 << 62)).from_address(0)  # all of this process's, for `_raw` to slice
 
 Note = tuple[tuple, bytes, Tensor | None, int]
 """A call's key, the members that link it to other calls, the ids to record, and E."""

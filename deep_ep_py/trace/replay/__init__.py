@@ -95,11 +95,8 @@ def _comparison(results: list[dict[str, Any]]) -> Table | str:
                 times[op][kind].merge(dumped)
     rows = []
     for op, kinds in sorted(times.items()):
-        ours, theirs, num_bytes = (
-            kinds["replayed"],
-            kinds["recorded"],
-            sum(each["bytes"].get(op, 0) for each in results),
-        )
+        ours, theirs = kinds["replayed"], kinds["recorded"]
+        num_bytes = sum(each["bytes"].get(op, 0) for each in results)
         row = [op, f"{ours.count:,}", duration(ours.percentile(50)), duration(ours.percentile(99))]
         row.append(rate(num_bytes, ours.total_ns) if num_bytes else "")
         if theirs.count:
