@@ -121,6 +121,7 @@ struct DispatchArgs {
   Word scale_stride;
   int32_t* expert_stats;
   Word* wait_stats;
+  Word layer;
   int32_t* src_info;
   Word* layout_range;
   const char* scales;

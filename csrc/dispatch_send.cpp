@@ -17,7 +17,7 @@ bool DispatchStep::send(int ticket, Word round, const DispatchArgs& args) {
     extents_[peer] = {lane_.part_offset(rank_) + header_offset(args) - heads_bytes,
                       heads_bytes + format_.header_bytes + num_bodies_[peer] * format_.body_bytes};
   }
-  const Word origin = args.origin ? sequence_of_route(args.origin) : 0;
+  const Word origin = args.origin ? sequence_of_route(args.origin) : -1 - args.layer;
   lane_.post(sequence, ticket, counts_.data(), extents_.data(), {origin, args.round_tokens, format_.fingerprint});
   return true;
 }

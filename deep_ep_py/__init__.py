@@ -10,6 +10,7 @@ from deep_ep_py.config import Config
 from deep_ep_py.elastic import ElasticBuffer, EPHandle
 from deep_ep_py.errors import EvictedError, ExchangeError, ExchangeTimeoutError, MismatchError, RankLostError
 from deep_ep_py.events import EventHandle, EventOverlap
+from deep_ep_py.experts import Placement, rebalance_experts
 from deep_ep_py.options import Options
 
 topk_idx_t = torch.int64
@@ -26,7 +27,9 @@ __all__ = [
     "ExchangeTimeoutError",
     "MismatchError",
     "Options",
+    "Placement",
     "RankLostError",
+    "rebalance_experts",
     "topk_idx_t",
 ]
 

@@ -315,8 +315,8 @@ class Buffer(Masking, ExpertAccess, KVAccess):
         exchange, num_ranks = self._session.high_throughput, self.group_size
         if placement is None:
             check_tensor("num_tokens_per_expert", per_expert, self.device, ID_DTYPES, ("num_experts",))
-            num_experts = check_int("The length of num_tokens_per_expert", len(per_expert), 1, layout.MAX_EXPERTS)
-        num_tokens = len(exchange.check_tokens(x)[0])
+            num_experts = check_int("The length of num_tokens_per_expert", per_expert.shape[0], 1, layout.MAX_EXPERTS)
+        num_tokens = exchange.check_tokens(x)[0].shape[0]
         if mode.room is not None and num_tokens > mode.room.max_tokens:
             raise ValueError(f"x has {num_tokens} tokens, but num_worst_tokens is {mode.room.max_tokens}. Raise it.")
         if placement is not None:
@@ -342,7 +342,7 @@ class Buffer(Masking, ExpertAccess, KVAccess):
                 assert isinstance(rows, Tensor)
                 totals, mine = rows.sum(0).tolist(), layout.experts_of(self.rank, num_ranks, num_experts)
                 counts = [layout.align(totals[expert], route.alignment) for expert in mine]
-        matrix = route.table(route.format.matrix_at, num_ranks * num_ranks).view(num_ranks, num_ranks)
+        matrix = route.sent.as_strided((num_ranks, num_ranks), (num_ranks, 1), route.format.matrix_at)
         return recv_x, recv_idx, recv_weights, counts, DispatchHandle(matrix, route)
 
     def combine(

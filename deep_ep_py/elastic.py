@@ -38,6 +38,9 @@ class EPHandle:
     _event: EventOverlap
     _picks: PlacedIds | None = None
 
+    def with_route(self, route: Route) -> "EPHandle":
+        return EPHandle(route, self.num_max_tokens_per_rank, self.num_sms, self._id_dtype, self._event, self._picks)
+
     @property
     def do_expand(self) -> bool:
         return self.route.format.rows == Rows.PACKED
@@ -230,7 +233,7 @@ class ElasticBuffer(ExpertAccess):
             done, event = session.run("dispatch", repeat, args, *timing)
             return done.x, done.topk_idx, done.topk_weights, handle, event
 
-        num_tokens = len(session.high_throughput.check_tokens(x)[0])
+        num_tokens = session.high_throughput.check_tokens(x)[0].shape[0]
         max_tokens = self._max_tokens(num_max_tokens_per_rank, num_tokens, do_cpu_sync is False)
         alignment = 1 if expert_alignment is None else check_int("expert_alignment", expert_alignment, 1, MAX_ALIGNMENT)
         room = None
@@ -242,7 +245,7 @@ class ElasticBuffer(ExpertAccess):
                 local = getattr(placement, "num_local_slots", local)
                 rows = layout.align(entries * min(num_topk, local) + (alignment - 1) * local, alignment)
             room = Room(max(max_tokens, self.num_max_tokens_per_rank), entries, rows)
-        mode = mode._replace(rows=Rows.PACKED if do_expand else Rows.BY_RANK, alignment=alignment, room=room)
+        mode = DispatchMode(Rows.PACKED if do_expand else Rows.BY_RANK, alignment, room, *mode[3:])
         args = x, topk_idx, topk_weights, num_experts, mode, stats
         if placement is None:
             (done, event), picks = session.run("dispatch", session.high_throughput.dispatch, args, *timing), None

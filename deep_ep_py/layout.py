@@ -60,7 +60,7 @@ def ceil_div(value: int, divisor: int) -> int:
 
 
 def align(value: int, alignment: int) -> int:
-    return ceil_div(value, alignment) * alignment
+    return value + -value % alignment
 
 
 def experts_of(rank: int, num_ranks: int, num_experts: int) -> range:
@@ -74,7 +74,7 @@ class Line(IntEnum):
 
     SEQUENCE = 0
     COUNT = 1  # records in the message
-    ORIGIN = 2  # the sequence number of the dispatch whose handle this call uses, or 0
+    ORIGIN = 2  # the sequence number of the dispatch whose handle this call uses; -1 - a placement's layer; or 0
     ROUND_TOKENS = 3
     FINGERPRINT = 4  # the first word of a `Fingerprint`
     MESSAGE_OFFSET = 13  # in the slot

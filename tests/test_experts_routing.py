@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from deep_ep_py import MismatchError
 from tests import oracle
 from tests.cases import Case, assert_same, run_expert
 from tests.placed import Placed, placed_trip, random_slots, slots_picked
@@ -143,6 +144,21 @@ def test_bad_arguments_and_old_handles(world):
         rows[slot, : counts[slot]] = run_expert(rows[slot, : counts[slot]].cpu(), expert)
     buffer.exchange_experts(placement, [[0, 2], [1, 3, 3, 0]], [x.new_zeros(len(rows), 1)])
     assert_same(buffer.low_latency_combine(rows, ids, weights, handle)[0], expected.combined())
+
+
+@on_ranks(2, backends=["native", "triton", "cuda"])
+def test_ranks_that_pass_different_layers_placements_are_told(world):
+    buffer = world.buffer()
+    mine = [buffer.place_experts(slots, 4) for slots in ([0, 1, 2, 3], [3, 2, 1, 0])][world.rank]
+    x, ids, _ = world.put(*SMALL.inputs(world.rank))
+    for call in (
+        lambda: buffer.low_latency_dispatch(x, ids, 6, 4, placement=mine),
+        lambda: buffer.dispatch(x, topk_idx=ids, placement=mine),
+    ):
+        with pytest.raises(MismatchError, match=f"the placement.*layer {world.rank}.*layer {1 - world.rank}"):
+            call()
+            buffer.synchronize()
+        buffer.clean_low_latency_buffer(1, 1, 1)
 
 
 @on_ranks(2, backends=["cuda"])

@@ -32,7 +32,7 @@ class CpuDevice:
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         if math.prod(shape) * dtype.itemsize < _SMALL_BYTES:
-            return torch.empty(shape, dtype=dtype, device=self.device)
+            return torch.empty(size=shape, dtype=dtype, device=self.device)  # torch parses it faster by name
         return self.take(_dense_block(shape, dtype))[1][0]
 
     def host_words(self, count: int) -> torch.Tensor:

@@ -18,11 +18,11 @@ def tensors_in(nest: Any) -> Iterator[torch.Tensor]:
         yield nest
     elif isinstance(nest, torch.UntypedStorage):
         yield View(torch.uint8, (nest.nbytes(),)).of(nest)
+    elif hasattr(nest, "memory"):
+        yield from tensors_in(nest.memory)
     elif isinstance(nest, tuple | list):
         for item in nest:
             yield from tensors_in(item)
-    elif hasattr(nest, "memory"):
-        yield from tensors_in(nest.memory)
 
 
 class CudaDevice:

@@ -37,12 +37,19 @@ def check_tensor(
         raise TypeError(f"{name} has dtype {tensor.dtype}, but must have {' or '.join(map(str, dtypes))}.")
     if tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but the buffer is on {device}. Move it, or pass device=.")
-    if tensor.dim() != len(shape) or any(
-        size != wanted for size, wanted in zip(tensor.shape, shape, strict=True) if isinstance(wanted, int)
-    ):
+    if (sizes := tensor.shape) != shape and not _fits(sizes, shape):
         raise ValueError(f"{name} has shape {list(tensor.shape)}, but must have [{', '.join(map(str, shape))}].")
     if is_written and not tensor.is_contiguous():
         raise ValueError(f"{name} has strides {tensor.stride()}, but must be contiguous, as it is written in place.")
+
+
+def _fits(sizes: Sequence[int], shape: Sequence[int | str]) -> bool:
+    if len(sizes) != len(shape):
+        return False
+    for index, wanted in enumerate(shape):  # noqa: SIM110 (a generator takes three times as long)
+        if isinstance(wanted, int) and sizes[index] != wanted:
+            return False
+    return True
 
 
 def check_ids(topk_idx: Any, num_tokens: int | str, num_experts: Any, device: torch.device) -> tuple[int, int]:

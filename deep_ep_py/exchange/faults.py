@@ -17,6 +17,7 @@ _LABELS = {
     "scale_bytes": "the bytes of scales per token",
     "round_tokens": "num_max_dispatch_tokens_per_rank",
     "origin": "the dispatch that the handle is from",
+    "layer": "the placement",
 }
 
 
@@ -69,6 +70,7 @@ def failure(call: str, fault: int, values: Sequence[int], rank: int, memory: tor
 def _terms(line: torch.Tensor) -> dict[str, object]:
     words = line.view(torch.int64).tolist()
     fingerprint = Fingerprint(*words[Line.FINGERPRINT :][: len(Fingerprint._fields)])
+    origin = words[Line.ORIGIN]
     return {
         **fingerprint._asdict(),
         "call": {int(call): call.name.lower() for call in Call}.get(fingerprint.call),
@@ -77,5 +79,6 @@ def _terms(line: torch.Tensor) -> dict[str, object]:
         "has_weights": bool(fingerprint.has_weights),
         "use_logfmt": bool(fingerprint.use_logfmt),
         "round_tokens": words[Line.ROUND_TOKENS],
-        "origin": f"message {words[Line.ORIGIN]}" if words[Line.ORIGIN] else "no handle",
+        "origin": f"message {origin}" if origin > 0 else "no handle",
+        "layer": f"that of layer {-1 - origin}" if origin < 0 else "none",
     }

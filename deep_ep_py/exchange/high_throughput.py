@@ -5,7 +5,6 @@ call, so a call that fits one round costs one message.
 """
 
 import functools
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -15,7 +14,7 @@ from deep_ep_py import layout
 from deep_ep_py.devices.interface import Device
 from deep_ep_py.exchange.checks import address_of, check_hidden, check_ids, check_int, check_tensor
 from deep_ep_py.exchange.lane import Lane
-from deep_ep_py.kernels.interface import Args, CombineArgs, DispatchArgs, Kernels, Step
+from deep_ep_py.kernels.interface import FORWARD, RECEIVE, SEND, Args, CombineArgs, DispatchArgs, Kernels, Step
 from deep_ep_py.layout import DTYPES, FLOAT_DTYPES, MAX_ROWS, CombineFormat, DispatchFormat, RouteFormat, Rows, align
 
 MAX_ALIGNMENT = 1 << 12
@@ -32,8 +31,7 @@ class Room(NamedTuple):
     num_rows: int
 
 
-@dataclass(frozen=True, eq=False)
-class Route:
+class Route(NamedTuple):
     """What a dispatch did: enough to undo it, or to do it again."""
 
     lane: Lane
@@ -57,7 +55,7 @@ class Route:
         return self.sent[self.format.tokens_at :].view(self.num_tokens, 2, self.format.num_topk)[:, 0]
 
     def aligned_counts(self) -> list[int]:
-        return [align(count, self.alignment) for count in self.expert_counts or ()]
+        return _aligned(self.expert_counts or [], self.alignment)
 
 
 class Dispatched(NamedTuple):
@@ -99,6 +97,7 @@ class HighThroughput:
         mode: DispatchMode,
         expert_stats: Tensor | None = None,
         origin: Route | None = None,
+        layer: int = -1,
     ) -> Dispatched:
         device = self._device
         x, scales = self.check_tokens(tokens)
@@ -134,6 +133,7 @@ class HighThroughput:
             scales=address_of("x's scales", scales),
             origin=0 if origin is None else origin.sent.data_ptr(),
             expert_stats=address_of("cumulative_local_expert_recv_stats", expert_stats),
+            layer=layer,
             alignment=alignment,
             token_bound=0 if mode.room is None else max(mode.room.max_tokens, 1),
         )
@@ -243,6 +243,9 @@ class HighThroughput:
 
     def _run_rounds(self, step: Step[Args], args: Args, first_round: int, max_tokens: int) -> None:
         # Each send first receives the round before last, so one round is always on its way.
+        if not first_round and max_tokens <= args.round_tokens:
+            self._lane.exchange(step, args, SEND | FORWARD | RECEIVE)
+            return
         for round_index in range(first_round, layout.ceil_div(max_tokens, args.round_tokens)):
             self._lane.send(step, args, round_index, None)
         self._lane.settle()
@@ -254,13 +257,13 @@ class HighThroughput:
         if given is not None and not self._is_synchronous:
             return given, None
         self._lane.await_device()
-        words = sent[: route.expert_ends_at].tolist()
+        words = (sent.numpy() if sent.is_cpu else sent)[: route.expert_ends_at].tolist()
         max_tokens = words[route.max_tokens_at]
         if given is not None:
             return given._replace(max_tokens=max_tokens), None
         num_entries = words[route.rank_ends_at + self._num_ranks - 1]
         counts = words[route.expert_counts_at : route.expert_counts_at + route.num_local_experts]
-        num_rows = num_entries if route.rows == Rows.BY_RANK else sum(align(count, alignment) for count in counts)
+        num_rows = num_entries if route.rows == Rows.BY_RANK else sum(_aligned(counts, alignment))
         return Room(max_tokens, num_entries, num_rows), counts
 
     def _new_scales(self, scales: Tensor | None, num_rows: int, column_major: bool) -> tuple[Tensor | None, int]:
@@ -286,6 +289,10 @@ class HighThroughput:
         if has_spare_rows or self._lane.layout.can_shrink:
             return ids.fill_(-1), None if weights is None else weights.zero_()
         return ids, weights
+
+
+def _aligned(counts: list[int], alignment: int) -> list[int]:
+    return counts.copy() if alignment == 1 else [count + -count % alignment for count in counts]
 
 
 def _zeros(device: Device, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -99,6 +99,7 @@ class LowLatency:
         expert_stats: Tensor | None,
         wait_stats: Tensor | None,
         defers_receive: bool,
+        layer: int = -1,
     ) -> tuple[Tensor | tuple[Tensor, ...], Tensor, LowLatencyHandle, Receipt | None]:
         try:
             key = (x.shape, x.dtype, x.device, topk_idx.shape, topk_idx.dtype, topk_idx.device)
@@ -124,10 +125,10 @@ class LowLatency:
             shape.max_tokens,
             device.max_workers(0),
             not defers_receive,
-            address_of("x", x),
-            address_of("topk_idx", topk_idx),
+            x.data_ptr() or address_of("x", x),
+            topk_idx.data_ptr() or address_of("topk_idx", topk_idx),
             id_bytes,
-            address_of("topk_weights", topk_weights),
+            0 if topk_weights is None else address_of("topk_weights", topk_weights),
             tables,
             tables + shape.received_offset,
             num_entries,
@@ -135,8 +136,9 @@ class LowLatency:
             recv_x,
             recv_x + shape.scales_offset,
             num_entries if cast else 0,
-            address_of("cumulative_local_expert_recv_stats", expert_stats),
+            0 if expert_stats is None else address_of("cumulative_local_expert_recv_stats", expert_stats),
             0 if wait_stats is None else self._wait_stats("dispatch_wait_recv_cost_stats", wait_stats),
+            layer,
             tables + shape.src_info.offset_bytes,
             tables + shape.layout_range.offset_bytes,
         )
@@ -181,15 +183,15 @@ class LowLatency:
             shape.max_tokens,
             device.max_workers(0),
             in_place,
-            address_of("x", x),
+            x.data_ptr() or address_of("x", x),
             num_rows,
             tables,
             tables + shape.received_offset,
             num_entries,
-            address_of("out", out),
-            address_of("topk_idx", topk_idx),
+            out.data_ptr() or address_of("out", out),
+            topk_idx.data_ptr() or address_of("topk_idx", topk_idx),
             id_bytes,
-            address_of("topk_weights", topk_weights),
+            topk_weights.data_ptr() or address_of("topk_weights", topk_weights),
             0 if wait_stats is None else self._wait_stats("combine_wait_recv_cost_stats", wait_stats),
         )
         if defers_receive:

@@ -96,11 +96,21 @@ class PlacedCalls:
         num_experts: int,
         cast: Cast,
         stats: Tensor | None,
-        *rest: Any,
+        wait_stats: Tensor | None,
+        defers_receive: bool,
     ) -> tuple[Any, Tensor, PlacedHandle, Receipt | None]:
         picks = self.place(placement, topk_idx, num_experts)
         recv_x, counts, handle, receipt = self._session.low_latency.dispatch(
-            x, picks.ids, topk_weights, max_tokens, placement.num_ids, cast, self._for_kernel(placement, stats), *rest
+            x,
+            picks.ids,
+            topk_weights,
+            max_tokens,
+            placement.num_ids,
+            cast,
+            self._for_kernel(placement, stats),
+            wait_stats,
+            defers_receive,
+            placement.layer,
         )
         if placement.has_unused_ids:
             size = placement.num_local_slots
@@ -131,7 +141,13 @@ class PlacedCalls:
     ) -> tuple[Dispatched, PlacedIds]:
         picks = self.place(placement, topk_idx, num_experts)
         done = self._session.high_throughput.dispatch(
-            tokens, picks.ids, topk_weights, placement.num_ids, mode, self._for_kernel(placement, stats)
+            tokens,
+            picks.ids,
+            topk_weights,
+            placement.num_ids,
+            mode,
+            self._for_kernel(placement, stats),
+            layer=placement.layer,
         )
         return _cut(done, placement, stats), picks
 
@@ -209,7 +225,7 @@ def _cut(done: Dispatched, placement: Placement, stats: Tensor | None) -> Dispat
     if stats is not None:
         _add_when_received(stats, route.table(route.format.expert_counts_at, size), None)
     counts = route.expert_counts and route.expert_counts[:size]
-    return done._replace(route=dataclasses.replace(route, expert_counts=counts))
+    return done._replace(route=route._replace(expert_counts=counts))
 
 
 def _add_when_received(stats: Tensor, counts: Tensor, receipt: Receipt | None) -> None:

@@ -49,6 +49,7 @@ class DispatchArgs(NamedTuple):
     scale_stride: int = 0
     expert_stats: int = 0
     wait_stats: int = 0
+    layer: int = -1  # whose placement gave the ids
     # Only with PADDED rows
     src_info: int = 0
     layout_range: int = 0

@@ -4,10 +4,11 @@ Only tensors and numbers can pass between custom ops. As tensors, handles are al
 freed by autograd like any other activation, and no table has to remember them.
 """
 
-import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Self
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -15,11 +16,17 @@ from torch._library.opaque_object import register_opaque_type
 from torch._opaque_base import OpaqueBase
 
 from deep_ep_py.elastic import ElasticBuffer, EPHandle
-from deep_ep_py.exchange.high_throughput import Room
+from deep_ep_py.exchange.high_throughput import Room, Route
 from deep_ep_py.layout import RouteFormat, Rows, ceil_div
 from deep_ep_py.options import Options
 
 NUM_SIZES = 3 + len(Room._fields)
+_route_format = functools.lru_cache(maxsize=64)(RouteFormat.of)
+
+
+def as_tensor(numbers: list[int]) -> Tensor:
+    """int64, on the host. torch.tensor takes several times as long."""
+    return torch.from_numpy(np.array(numbers, np.int64))
 
 
 class Channel(OpaqueBase):
@@ -45,8 +52,8 @@ class Channel(OpaqueBase):
         route = handle.route
         if self._blank is None:
             nothing = route.sent.new_empty(0)
-            self._blank = dataclasses.replace(handle, route=dataclasses.replace(route, sent=nothing, received=nothing))
-        sizes = torch.tensor([num_experts, topk_idx.shape[1], len(x), *route.room], device="cpu")
+            self._blank = handle.with_route(route._replace(sent=nothing, received=nothing))
+        sizes = as_tensor([num_experts, topk_idx.shape[1], x.shape[0], *route.room])
         return rows, weights, handle.num_recv_tokens_per_expert_list, [route.sent, route.received.flatten(), sizes]
 
     def repeat(self, x: Tensor, route: Sequence[Tensor]) -> Tensor:
@@ -79,16 +86,10 @@ class Channel(OpaqueBase):
             raise ValueError("This dispatcher has no buffer: it was destroyed, or the dispatch was another's.")
         sent, received, sizes = route
         num_experts, num_topk, num_tokens, *room = sizes.tolist()
-        route_format = RouteFormat.of(buffer.rank, buffer.num_ranks, num_experts, num_topk, Rows.PACKED)
-        restored = dataclasses.replace(
-            blank.route,
-            format=route_format,
-            sent=sent,
-            received=received.view(-1, route_format.entry_words),
-            num_tokens=num_tokens,
-            room=Room(*room),
-        )
-        return buffer, dataclasses.replace(blank, route=restored)
+        route_format = _route_format(buffer.rank, buffer.num_ranks, num_experts, num_topk, Rows.PACKED)
+        entries = received.view(-1, route_format.entry_words)
+        restored = Route(blank.route.lane, route_format, sent, entries, num_tokens, 1, Room(*room), None)
+        return buffer, blank.with_route(restored)
 
 
 register_opaque_type(Channel, typ="reference")

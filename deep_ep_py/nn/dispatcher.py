@@ -7,7 +7,7 @@ from torch import Tensor
 
 from deep_ep_py import layout
 from deep_ep_py.exchange.checks import ID_DTYPES, check_int, check_tensor
-from deep_ep_py.nn import ops
+from deep_ep_py.nn import eager
 from deep_ep_py.nn.channel import Channel
 from deep_ep_py.options import Options
 
@@ -64,7 +64,7 @@ class Dispatcher:
         check_tensor("x", x, x.device, layout.FLOAT_DTYPES, ("num_tokens", "hidden"))
         check_tensor("topk_idx", topk_idx, x.device, ID_DTYPES, ("num_tokens", "num_topk"))
         check_tensor("topk_weights", topk_weights, x.device, layout.FLOAT_DTYPES, ("num_tokens", "num_topk"))
-        rows, weights, counts, anchor, *route = ops.dispatch(
+        rows, weights, counts, anchor, *route = eager.dispatch(
             self.channel, x, topk_idx, topk_weights.float(), num_experts, len(self.local_experts(num_experts))
         )
         return Dispatched(rows, weights.to(topk_weights.dtype), counts, Handle(anchor, route, x.shape[0]))
@@ -73,7 +73,7 @@ class Dispatcher:
         """Returns the rows `x` [N, any width] to their tokens and sums them. The caller has applied the weights."""
         if not isinstance(handle, Handle):
             raise TypeError(f"handle is a {type(handle).__name__}, but must be the handle that dispatch returned.")
-        return ops.combine(self.channel, x, *handle)
+        return eager.combine(self.channel, x, *handle)
 
     def destroy(self) -> None:
         """Frees the buffer, which also happens when the last reference goes. The next dispatch builds another."""

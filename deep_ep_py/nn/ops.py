@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy, _CachingTorchDispatchMode
 
-from deep_ep_py.nn.channel import NUM_SIZES, Channel
+from deep_ep_py.nn.channel import NUM_SIZES, Channel, as_tensor
 
 
-@torch.library.custom_op("deep_ep_py::dispatch", mutates_args=())
-def dispatch(
+def run_dispatch(
     channel: Channel, x: Tensor, topk_idx: Tensor, topk_weights: Tensor, num_experts: int, num_local_experts: int
 ) -> list[Tensor]:
     """Returns the rows, their weights, the counts, the anchor and the route's three tensors.
@@ -22,7 +21,10 @@ def dispatch(
     They are one list because Inductor finds an ordered op's data-dependent sizes only in its first output.
     """
     rows, weights, counts, route = channel.dispatch(x, topk_idx, topk_weights, num_experts)
-    return [rows, weights, torch.tensor(counts, dtype=torch.int64, device="cpu"), x.new_empty(0), *route]
+    return [rows, weights, as_tensor(counts), x.new_empty(0), *route]
+
+
+dispatch = torch.library.custom_op("deep_ep_py::dispatch", run_dispatch, mutates_args=())
 
 
 @torch.library.custom_op("deep_ep_py::combine", mutates_args=())

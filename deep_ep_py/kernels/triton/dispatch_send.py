@@ -30,7 +30,7 @@ def dispatch_send(s: Launch, a: DispatchArgs, F: tl.constexpr) -> None:
             offsets = s.rank * s.part_bytes + header_offset(a, F) - heads_bytes
             headers = signals.outbox(s, ranks, sequence, offsets, F) + heads_bytes
             if program == num_programs - 1:
-                origin = tl.load(pointer(a.origin, tl.int64), mask=a.origin != 0, other=0)
+                origin = tl.load(pointer(a.origin, tl.int64), mask=a.origin != 0, other=-1 - a.layer)
                 extent = offsets, heads_bytes + F.header_bytes + num_bodies.to(tl.int64) * F.body_bytes
                 signals.describe(s, ranks, sequence, (counts, origin, a.round_tokens), extent, F)
                 tl.store(pointer(a.sent, tl.int64), sequence, mask=s.round_index == 0)
