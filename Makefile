@@ -19,6 +19,7 @@ lint: $(VENV)/dev
 	$(BIN)/ruff format --check
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 format: $(VENV)/dev
 	$(BIN)/ruff format
@@ -26,7 +27,7 @@ format: $(VENV)/dev
 	$(BIN)/clang-format -i $(CXX_FILES)
 
 bench: $(VENV)/dev
-	$(BIN)/python benchmarks/low_latency.py
+	$(BIN)/python benchmarks/everything.py
 
 # Tests a copy of the C++ that is built with the address and undefined-behaviour sanitizers.
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -g1

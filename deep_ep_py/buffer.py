@@ -71,9 +71,8 @@ class Buffer(Masking, ExpertAccess, KVAccess):
         self.num_rdma_bytes = check_int("num_rdma_bytes", num_rdma_bytes, 0, layout.MAX_BUFFER_BYTES)
         options = settle_options(options, timeout, link)
         bootstrap = Bootstrap(group, comm, options.timeout_secs)
-        super().__init__(
-            Session(bootstrap, self.num_rdma_bytes, self.num_nvl_bytes, device, options, bool(enable_shrink))
-        )
+        session = Session(bootstrap, self.num_rdma_bytes, self.num_nvl_bytes, device, options, bool(enable_shrink))
+        super().__init__(session, bootstrap, num_rdma_bytes=self.num_rdma_bytes, num_nvl_bytes=self.num_nvl_bytes)
         self.group = comm if group is None else group
         self.group_size = bootstrap.num_ranks
         self.low_latency_mode = low_latency_mode

@@ -142,7 +142,10 @@ class ElasticBuffer(ExpertAccess):
         )
         self.num_bytes = check_int("The largest num_bytes", max(size for size, _ in sizes), 1, layout.MAX_BUFFER_BYTES)
         self.num_max_tokens_per_rank = max(int(tokens) for _, tokens in sizes)
-        super().__init__(Session(bootstrap, 0, self.num_bytes, device, options))
+        session = Session(bootstrap, 0, self.num_bytes, device, options)
+        super().__init__(
+            session, bootstrap, num_bytes=self.num_bytes, num_max_tokens_per_rank=self.num_max_tokens_per_rank
+        )
         self.group = group
         self.num_ranks = bootstrap.num_ranks
         self.deterministic = deterministic

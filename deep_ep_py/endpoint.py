@@ -3,7 +3,6 @@
 from typing import Any, Self
 
 import torch
-from torch.distributed import ProcessGroup
 
 from deep_ep_py.exchange.session import Session
 from deep_ep_py.links.bootstrap import Bootstrap
@@ -12,37 +11,22 @@ from deep_ep_py.trace.cuda import CudaTap
 from deep_ep_py.trace.format import new_run_name
 from deep_ep_py.trace.tap import Tap
 
-_SIZES = ("num_rdma_bytes", "num_nvl_bytes", "num_bytes", "num_max_tokens_per_rank")
-
 
 class Endpoint:
     """One rank's end of an exchange. As a context manager, it destroys itself on leaving."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, bootstrap: Bootstrap, **sizes: int) -> None:
+        """`sizes` are for the log."""
         self._session = session
         self.rank = session.rank
         self.device = session.torch_device
         self.recorder: Recorder | None = None
         """This rank's operation log, or None if `trace_dir` is not set."""
+        self._start_recording(bootstrap, sizes)
 
-    @property
-    def group(self) -> Any:
-        """The process group, or the MPI communicator, that the buffer was built on.
-
-        A subclass sets it once its sizes are known, on every rank. That starts the log.
-        """
-        return self._group
-
-    @group.setter
-    def group(self, group: Any) -> None:
-        is_first, self._group = not hasattr(self, "_group"), group
-        if is_first:
-            self._start_recording()
-
-    def _start_recording(self) -> None:
+    def _start_recording(self, bootstrap: Bootstrap, sizes: dict[str, int]) -> None:
         """The ranks' logs get one name. Every rank takes part, since it cannot know whether another is recording."""
-        session, options, group = self._session, self._session.options, self._group
-        bootstrap = Bootstrap(group if isinstance(group, ProcessGroup) else None, group, options.timeout_secs)
+        session, options = self._session, self._session.options
         names = [name for name in bootstrap.gather(new_run_name() if options.trace_dir else None) if name]
         if names:
             self.recorder = bootstrap.together(lambda: open_recorder(options, self.rank, session.num_ranks))
@@ -50,7 +34,7 @@ class Endpoint:
             self.recorder.writer.series.join(names[0])
             self.recorder.declare(
                 "buffer",
-                **{size: getattr(self, size) for size in _SIZES if hasattr(self, size)},
+                **sizes,
                 enable_shrink=session.layout.can_shrink,
                 device=self.device.type,
                 links=self.stats()["links"],

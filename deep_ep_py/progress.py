@@ -1,6 +1,10 @@
 """The progress bar of the `deep-ep` command."""
 
-from tqdm import tqdm
+from deep_ep_py import extras
+
+extras.require("tqdm", "deep-ep trace")
+
+from tqdm import tqdm  # noqa: E402
 
 tqdm.monitor_interval = 0  # no thread of its own beside calls that are being timed
 

@@ -7,6 +7,7 @@ import inspect
 import multiprocessing
 import multiprocessing.connection
 import os
+import sys
 import tempfile
 import time
 import traceback
@@ -17,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from deep_ep_py import Buffer, ElasticBuffer
-from deep_ep_py.links import nixl_agent, presence
+from deep_ep_py.links import presence
 
 _DEADLINE_SECS = 240
 _context = multiprocessing.get_context("forkserver")  # each rank starts with these modules already imported
@@ -54,9 +55,9 @@ class World:
         moved = tuple(tensor.to(self.device) for tensor in tensors)
         return moved[0] if len(moved) == 1 else moved
 
-    def split_into(self, host_of, has_nixl=False):
+    def split_into(self, host_of):
         """Hides the shared memory of other hosts' ranks from later buffers, as a PID namespace would."""
-        nixl_agent.is_installed = lambda: has_nixl
+        sys.modules["nixl"] = None  # as if it were not installed: it takes a second to start
         share = presence.share_segments
         presence.share_segments = lambda *args: [
             each if host_of[rank] == host_of[self.rank] else None for rank, each in enumerate(share(*args))

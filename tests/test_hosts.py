@@ -65,9 +65,9 @@ def test_a_fallback_is_logged_once_with_its_reason(world):
     logging.getLogger("deep_ep_py").addFilter(records.append)
     world = world.split_into((0, 1))
     for buffer in (world.buffer(), world.buffer()):
-        assert "pip install '.[nixl]'" in buffer.stats()["reasons"][1 - world.rank]
+        assert "pip install nixl" in buffer.stats()["reasons"][1 - world.rank]
     assert len(records) == (world.rank == 0)
-    assert all("slower link, torch" in record.msg and "NIXL is not installed" in record.msg for record in records)
+    assert all("slower link, torch" in record.msg and "needs nixl" in record.msg for record in records)
 
 
 @on_ranks(2, backends=["network", "nixl"])

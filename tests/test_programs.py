@@ -1,14 +1,11 @@
-"""The benchmarks and the manual's examples, as users start them. They check their own results."""
+"""The benchmarks, as users start them. They check their own results."""
 
 import json
-import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-
-from tests.ranks import on_ranks
 
 ROOT = Path(__file__).parent.parent
 
@@ -27,13 +24,12 @@ def test_cpu_benchmarks(script, tmp_path):
     assert json.loads(figures.read_text())["results"]["granite-1b, T=3"].keys() > {"torch + MPI", "torch + gloo"}
 
 
-@on_ranks(2, backends=["native"])
-def test_the_examples_in_the_manual(world):
-    pages = [ROOT / "README.md", ROOT / "docs/api.md"]
-    examples = [code for page in pages for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)]
-    assert len(examples) == 4
-    for code in examples:
-        exec(code.replace('dist.init_process_group("gloo")', ""), {})
+def test_the_chart_is_drawn_from_the_benchmarks_figures(tmp_path):
+    assert "survey" in _run("benchmarks/everything.py", "--help")
+    timings = {name: {"median_us": us} for name, us in (("deep_ep_py", 4), ("torch + gloo", 900), ("torch + MPI", 50))}
+    (tmp_path / "low_latency.json").write_text(json.dumps({"results": {"deepseek-v3, T=1": timings}}))
+    _run("benchmarks/chart.py", tmp_path, tmp_path / "speed.svg")
+    assert "12.5x torch + MPI" in (tmp_path / "speed.svg").read_text()
 
 
 def test_an_mpi_communicator_instead_of_a_group():

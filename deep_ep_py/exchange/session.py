@@ -81,15 +81,15 @@ class Session:
             presence.leave()
             link.free()
             raise
-        self._watch = Watch(presence, site, options.timeout_secs, not self._kernels.is_synchronous)
-        self.waited_ns = self._watch.columns[Column.WAITED_NS]
+        self.watch = Watch(presence, site, options.timeout_secs, not self._kernels.is_synchronous)
+        self.waited_ns = self.watch.columns[Column.WAITED_NS]
         """For each rank, how long this one has waited for it in all. GPU kernels add to it as they run."""
-        self.routing = RoutingCounter(self.rank, link.host_of, self._kernels, self.device, self._watch)
+        self.routing = RoutingCounter(self.rank, link.host_of, self._kernels, self.device, self.watch)
         self._links = [link]  # emptied at the end, when nothing here may hold the buffer any longer
         self._open_lanes()
         self._lock = threading.RLock()
         self._failure: tuple[type[ExchangeError], str, int | None] | None = None
-        self._leave = weakref.finalize(self, _leave, os.getpid(), self._watch, self.device, self._links)
+        self._leave = weakref.finalize(self, _leave, os.getpid(), self.watch, self.device, self._links)
         # Peers see the process end, but a relay may still hold messages for them.
         self._leave.atexit = any(presence.host_of)
 
@@ -99,7 +99,7 @@ class Session:
 
     def _open_lanes(self) -> None:
         """Handles belong to their lanes, so new lanes refuse the old ones."""
-        self._lanes = [Lane(lane, self._watch, self.device) for lane in self.layout.lanes]
+        self._lanes = [Lane(lane, self.watch, self.device) for lane in self.layout.lanes]
         self.low_latency = LowLatency(self.rank, self._lanes[0], self._kernels, self.device, self.link.loans)
         # With no bytes of their own, high-throughput calls take turns on the other lane.
         lane = self._lanes[bool(self.layout.high_throughput.num_bytes)]
@@ -120,7 +120,7 @@ class Session:
         with self._lock:
             if self._failure is not None:
                 raise self._failure[0](f"{call}: {self._failure[1]}", self._failure[2])
-            watch = self._watch
+            watch = self.watch
             watch.is_mid_call = False
             try:
                 if watch.report[_FAULT] or watch.report[_REFUSAL]:  # from a GPU kernel of an earlier call
@@ -164,16 +164,16 @@ class Session:
         self.run("synchronize", lambda: None)
 
     def meet(self) -> None:
-        self._watch.is_mid_call = True
+        self.watch.is_mid_call = True
         if left := self._kernels.meet(SEND | RECEIVE):
-            self._watch.finish(self._kernels.meet, left)
+            self.watch.finish(self._kernels.meet, left)
 
     def reset(self, call: str) -> None:
         """Returns every rank's lanes to the clean state. After a failure, it drops the calls that were in flight."""
         with self._lock:
             if not self._leave.alive:
                 self.run(call, lambda: None)
-            if self._failure is None and not self._watch.report[_FAULT]:
+            if self._failure is None and not self.watch.report[_FAULT]:
                 self.run(call, self._settle)
             else:
                 self._forget_failure()
@@ -195,7 +195,7 @@ class Session:
             self.synchronize()
 
     def evict(self, rank: int) -> None:
-        self._watch.evict([rank])
+        self.watch.evict([rank])
 
     @property
     def mask(self) -> torch.Tensor:
@@ -215,15 +215,15 @@ class Session:
             lane.settle()
 
     def _regroup(self) -> None:
-        self._watch.is_mid_call = True
+        self.watch.is_mid_call = True
         self._open_lanes()
-        self._watch.regroup()
-        self._control_word(Control.MEETINGS).fill_(self._watch.presence.num_resets)  # above any count from before
+        self.watch.regroup()
+        self._control_word(Control.MEETINGS).fill_(self.watch.presence.num_resets)  # above any count from before
         self._clean()
 
     def _clean(self) -> None:
-        self._watch.presence.num_resets += 1  # from here on, a rank that failed before is waited for again
-        self._control_word(Control.RESETS).fill_(self._watch.presence.num_resets)
+        self.watch.presence.num_resets += 1  # from here on, a rank that failed before is waited for again
+        self._control_word(Control.RESETS).fill_(self.watch.presence.num_resets)
         self._control_word(Control.SENDS).zero_()
         self.meet()  # every rank has stopped writing to the lines
         for lane in self._lanes:
@@ -234,14 +234,14 @@ class Session:
 
     def _fail(self, error: ExchangeError) -> None:
         self._failure = type(error), f"the buffer failed earlier. {error}", error.rank
-        self._watch.publish(error)
+        self.watch.publish(error)
 
     def _forget_failure(self) -> None:
         self.device.synchronize()
         for lane in self._lanes:
             lane.cancel()
         self._control_word(Control.FAILED).zero_()
-        self._watch.report[_FAULT] = self._watch.report[_REFUSAL] = 0
+        self.watch.report[_FAULT] = self.watch.report[_REFUSAL] = 0
         self._failure = None
 
     def _control_word(self, word: Control) -> torch.Tensor:

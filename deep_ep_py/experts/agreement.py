@@ -46,8 +46,8 @@ def dispatch_lane(session: Session) -> LaneLayout:
 def masked_ranks(session: Session) -> set[int]:
     """As of the end of the work queued so far, whose failure it raises."""
     session.device.synchronize()
-    if session._watch.report[Report.FAULT]:
-        session._watch.raise_reported()
+    if session.watch.report[Report.FAULT]:
+        session.watch.raise_reported()
     return {rank for rank, word in enumerate(session.mask.tolist() if session.layout.can_shrink else ()) if word}
 
 

@@ -29,7 +29,7 @@ class Ballot:
         That happens only without `enable_shrink`, where a rank that is not ready has failed, and sends no vote. So the
         votes' lines tell enough, though the buffer takes no more calls.
         """
-        session, watch = self._session, self._session._watch
+        session, watch = self._session, self._session.watch
         if session.layout.can_shrink:
             return None
         if not self._has_voted(session.rank):

@@ -205,7 +205,7 @@ def _open_placer(session: Session) -> Placer:
     from deep_ep_py.kernels.triton.placement import triton_placer
 
     control = session.link.memory.data_ptr() + session.layout.control_offset
-    report = np.frombuffer(session._watch.report, np.int64).ctypes.data
+    report = np.frombuffer(session.watch.report, np.int64).ctypes.data
     return triton_placer(session.torch_device, control, report, session.device.max_workers(0))
 
 

@@ -1,9 +1,8 @@
 """The steps of the exchange, once for each kind of device."""
 
-import importlib.util
-
 import torch
 
+from deep_ep_py import extras
 from deep_ep_py.devices.interface import Device
 from deep_ep_py.kernels.cpu import CpuKernels
 from deep_ep_py.kernels.interface import Kernels, Site
@@ -21,8 +20,7 @@ def _choose(site: Site, device: torch.device, options: Options) -> Kernels:
         return CpuKernels(site, options.instruction_set)
     if options.kernels == "native":
         raise ValueError(f"kernels is 'native', which takes CPU tensors, but device is {device}.")
-    if importlib.util.find_spec("triton") is None:
-        raise RuntimeError("The Triton kernels need Triton. In deep_ep_py's folder, run: pip install '.[triton]'")
+    extras.require("triton", "The GPU kernel set")
     from deep_ep_py.kernels.triton.steps import TritonKernels  # importing Triton takes a while
 
     return TritonKernels(site, device, options.timeout_secs)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from deep_ep_py import extras
 from deep_ep_py.devices.interface import Device
 from deep_ep_py.interrupts import Uninterrupted
 from deep_ep_py.kernels.interface import (
@@ -85,5 +86,5 @@ class RelayedKernels:
         if self._device.is_capturing():
             raise ValueError(
                 "A CUDA graph cannot capture this call, as the host has to send its messages to other hosts. "
-                "Run it outside the graph, or install NVSHMEM: pip install '.[nvshmem]'"
+                f"Run it outside the graph, or install NVSHMEM: {extras.install_command('nvshmem')}"
             )

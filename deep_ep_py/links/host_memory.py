@@ -7,9 +7,10 @@ import contextlib
 
 import torch
 
+from deep_ep_py import extras
 from deep_ep_py.errors import ExchangeError
 from deep_ep_py.layout import BufferLayout
-from deep_ep_py.links import cuda_memory, nixl_agent
+from deep_ep_py.links import cuda_memory
 from deep_ep_py.links.bootstrap import Bootstrap
 from deep_ep_py.links.interface import Link
 from deep_ep_py.links.loans import Loans
@@ -60,11 +61,6 @@ def relay_status(bootstrap: Bootstrap, presence: Presence) -> Relay:
     return Relay(carrier, presence, layout, buffers, bootstrap.timeout_secs)
 
 
-def _check_nixl() -> None:
-    if not nixl_agent.is_installed():
-        raise RuntimeError("NIXL is not installed. In deep_ep_py's folder, run: pip install '.[nixl]'")
-
-
 def _open_carrier(
     bootstrap: Bootstrap, memory: torch.Tensor, far: list[int], sources: list[torch.Tensor], choice: str
 ) -> tuple[Carrier, str]:
@@ -73,7 +69,7 @@ def _open_carrier(
         return TorchCarrier(bootstrap), ""
     if choice == "nixl" or not bootstrap.has_store:
         return NixlCarrier(bootstrap, memory, far, sources), ""
-    reason = bootstrap.first_objection(_check_nixl)
+    reason = bootstrap.first_objection(lambda: extras.require("nixl", "The NIXL link"))
     if not reason:
         try:
             return NixlCarrier(bootstrap, memory, far, sources), ""

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from deep_ep_py import extras
 from deep_ep_py.layout import BASE_ALIGNMENT, BufferLayout
 from deep_ep_py.links.bootstrap import Bootstrap
 from deep_ep_py.links.cuda_memory import padding_of, zeroed_tensor
@@ -58,13 +59,13 @@ def check_versions(nvshmem: str, triton: str) -> None:
 
 
 def load() -> ModuleType:
+    for module in ("nvshmem", "triton"):
+        extras.require(module, "The NVSHMEM link")
     try:
         import nvshmem.core
         import triton
     except ImportError as error:
-        raise RuntimeError(
-            f"NVSHMEM is not installed ({error}). In deep_ep_py's folder, run: pip install '.[nvshmem]'"
-        ) from None
+        raise RuntimeError(f"NVSHMEM is installed, but cannot be imported: {error}") from None
     check_versions(nvshmem.core.get_version().libnvshmem_version, triton.__version__)
     return nvshmem.core
 

@@ -1,5 +1,6 @@
 """Dispatch and combine for autograd and `torch.compile`, a layer built on them, and a plug-in for transformers."""
 
+from deep_ep_py import extras
 from deep_ep_py.nn.dispatcher import Dispatched, Dispatcher
 from deep_ep_py.nn.moe import MoE
 from deep_ep_py.options import Options
@@ -16,6 +17,7 @@ def register_with_transformers(
     know each other's sizes, so they use them only with `max_inference_tokens`: the most tokens that a batch will have
     without gradients, prompts included. The settings hold for the models that are loaded afterwards.
     """
-    from deep_ep_py.nn import transformers_plugin  # transformers is optional, and slow to import
+    extras.require("transformers", "register_with_transformers")
+    from deep_ep_py.nn import transformers_plugin  # transformers is slow to import
 
     transformers_plugin.register(name, max_inference_tokens, options)

@@ -65,7 +65,7 @@ class Tap:
         session: Any = self._session()
         start = monotonic_ns()
         reset(session, call)
-        self._num_resets = session._watch.presence.num_resets  # a rank that was masked catches up here
+        self._num_resets = session.watch.num_resets  # a rank that was masked catches up here
         self._num_calls = 0
         self._recorder.record(call, start, "ok", call=[self._num_resets, 0])
 
