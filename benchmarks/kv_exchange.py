@@ -222,8 +222,7 @@ def with_gloo(case, scheduler, staging):
 
 def time_cases(args, is_one_host):
     os.environ["UCX_NET_DEVICES"] = os.environ["GLOO_SOCKET_IFNAME"]
-    if not is_one_host:
-        os.environ["UCX_TLS"] = "tcp"  # UCX would find the memory that namespaces share
+    os.environ["UCX_TLS"] = "all" if is_one_host else "tcp"  # UCX would find the memory that namespaces share
     ranks = harness.Ranks(args)
     torch.set_num_threads(1)
     names = [name for name in CASES if any(word in name for word in args.cases)]

@@ -25,7 +25,7 @@ _TURN_BYTES = {"cpu": 32 << 20, "cuda": 512 << 20}
 _BRIEF_BYTES = 1 << 20
 _OPENERS = {"offer": WANT, "reserve": READY}
 _MAX_EARLY = 1 << 16
-_LIVELY_SECS = 5e-3  # NIXL only advances while it is polled, so it is polled without a pause this long after a message
+_LIVELY_SECS = 5e-3  # NIXL only advances while it is polled, so it is polled eagerly for this long after a message
 _SHORT_NAP_SECS, _NIXL_IDLE_SECS, _LONG_NAP_SECS = 200e-6, 5e-3, 1.0
 
 

@@ -13,7 +13,7 @@ from typing import Protocol
 
 from deep_ep_py.errors import ExchangeError
 
-_SPIN_SECS = 100e-6  # after this, a caller that waits offers its core to others
+_SPIN_SECS = 10e-6  # after this, a caller that waits offers its core to others
 _BUSY_SECS = 1e-3  # after this, it leaves the work to the thread
 _ASIDE_SECS = 2e-3  # the thread stands aside for this long after a caller's turn, as waking it would slow the next
 
@@ -143,10 +143,12 @@ class Progress:
                     events = bell.poll(1000 * _ASIDE_SECS)
                 else:
                     with self.lock:
-                        secs = 0.0 if self._turn(False) else self._work.nap_secs()
+                        has_worked = self._turn(False)
+                        secs = 0.0 if has_worked else self._work.nap_secs()
                         self._wakes_at = time.monotonic() + secs if secs else 0.0
                     if secs < 1e-3:  # poll counts in milliseconds
-                        time.sleep(secs) if secs else os.sched_yield()
+                        if not has_worked:
+                            time.sleep(secs)  # even 0 is some 50 us, in which the model's thread can take the GIL
                         continue
                     events = everything.poll(1000 * secs)
                     self._wakes_at = 0.0
@@ -157,6 +159,7 @@ class Progress:
             with self.lock:
                 self.is_closing = True
                 self._work.shut_down(self.failure)
+                del self._work  # it refers to this, and the cache should not wait for the garbage collector
             self.notify()
 
 
