@@ -45,7 +45,12 @@ def pin(
 
     That buffer stays pinned as long as any view of it lives, and the rest until `stack` closes.
     """
+    from cuda.bindings import driver  # CPU builds of torch lack it
+
     runtime = torch.cuda.cudart()
+    same_address = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM
+    if not driver.cuDeviceGetAttribute(same_address, driver.cuDeviceGet(device.index)[1])[1]:
+        raise RuntimeError(f"{device} cannot use host memory at the host's addresses, so it needs CUDA IPC or NVSHMEM.")
     array = _Array(buffers[rank].data_ptr(), buffers[rank].nbytes)
 
     def unpin(tensor: torch.Tensor) -> None:
