@@ -92,7 +92,7 @@ def test_pages_larger_than_a_box_and_odd_sizes(world):
         if world.rank == 0:
             pool.memory[table] = truth.to(device)
         torch.set_num_threads(2)
-        with meet(world, cache, link) as exchange:
+        with meet(world, cache, link, options=Options()) as exchange:
             assert hand_over(world, exchange, "pull", table, 64).wait()
             assert torch.equal(pool.memory[table].cpu(), truth) and not pool.memory[3 - world.rank].any()
             dist.barrier()

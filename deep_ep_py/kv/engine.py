@@ -51,6 +51,10 @@ class Engine:
         self.early: dict[int, list[tuple[float, Peer, list[int]]]] = {}
         self._heard_at = 0.0
 
+    def begin(self) -> None:
+        if self.ledger.cache.is_cuda:  # a new thread starts on GPU 0, and UCX uses whichever context is current
+            torch.cuda.set_device(self.ledger.cache.device)
+
     def turn(self, is_brief: bool) -> bool:
         has_worked = False
         for post in self.directory.posts.values():

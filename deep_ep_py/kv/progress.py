@@ -36,6 +36,9 @@ class FairLock:
 class Work(Protocol):
     """Each call is made under the lock."""
 
+    def begin(self) -> None:
+        """On the thread, before its first turn."""
+
     def turn(self, is_brief: bool) -> bool:
         """Does a bounded amount, and returns whether there was any."""
 
@@ -138,6 +141,8 @@ class Progress:
         for poll, each in ((bell, self._bell), (everything, self._bell), (everything, fd)):
             poll.register(each, select.POLLIN)
         try:
+            with self.lock:
+                self._work.begin()
             while not self.is_closing:
                 if time.monotonic() < self._aside_until:
                     events = bell.poll(1000 * _ASIDE_SECS)
