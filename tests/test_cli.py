@@ -40,7 +40,7 @@ def test_check_says_why_a_link_is_slow_and_what_to_install(world):
     os.environ.update(RANK=str(world.rank), WORLD_SIZE="2", MASTER_ADDR="localhost")
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         assert cli.main(["check", "--device", "cpu"]) == 0
-    advice = r"\nRanks 0, 1: .*NIXL is not installed.*pip install '.\[nixl\]'"
+    advice = r"\nRanks 0, 1: .*needs nixl.*pip install nixl"
     assert not printed.getvalue() if world.rank else re.search(" torch" + _SPEED + advice, printed.getvalue())
 
 
