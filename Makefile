@@ -12,7 +12,7 @@ demo: $(VENV)/built
 		--device cpu --shapes deepseek-v3 --tokens 1 8 128 --seconds 0.5
 
 test: lint
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/dev
 	$(BIN)/ruff check

@@ -35,6 +35,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name == "nn":  # registering its custom ops takes a while, so it waits until it is used
-        return importlib.import_module("deep_ep_py.nn")
+    if name in ("kv", "nn"):  # they take a while to import, so they wait until they are used
+        return importlib.import_module(f"deep_ep_py.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -135,9 +135,12 @@ def test_versions_that_cannot_work_together_are_named():
 def test_our_calls_match_cuda_bindings():
     from cuda.bindings import driver
 
-    from deep_ep_py.links import cuda_ipc
+    from deep_ep_py.links import cuda_driver, cuda_exports, cuda_ipc
 
-    assert cuda_ipc._HANDLE_BYTES == driver.CU_IPC_HANDLE_SIZE and driver.CUipcMemHandle().getPtr()
+    assert cuda_driver.HANDLE_BYTES == driver.CU_IPC_HANDLE_SIZE and driver.CUipcMemHandle().getPtr()
     assert driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS == 1
-    for name, arguments in re.findall(r"_call\(\s*driver\.(\w+), ([^()]*)", inspect.getsource(cuda_ipc)):
+    source = "".join(map(inspect.getsource, (cuda_driver, cuda_exports, cuda_ipc)))
+    calls = re.findall(r"\bcall\(\s*driver\.(\w+), ([^()]*)", source)
+    assert len(calls) > 6
+    for name, arguments in calls:
         inspect.signature(getattr(driver, name)).bind(*arguments.split(", "))

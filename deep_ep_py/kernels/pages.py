@@ -1,6 +1,5 @@
 """Copies cache pages: with `csrc/pages.cpp` on the CPU, and with `triton/pages.py` on a GPU."""
 
-import importlib.util
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
@@ -8,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from deep_ep_py import _native
+from deep_ep_py import _native, extras
 
 Copy = Callable[[list[int], list[int], int, int, int, int, int], None]
 """`copy(from_ids, to_ids, begin, end, from_shift, to_shift, max_threads)`
@@ -55,8 +54,7 @@ class PageKernels:
         if device.type == "cuda" and kernels == "native":
             raise ValueError(f"kernels is 'native', which takes CPU tensors, but the cache is on {device}.")
         if device.type == "cuda" or kernels == "triton":
-            if importlib.util.find_spec("triton") is None:
-                raise RuntimeError("The page-copy kernel needs Triton. Run: pip install '.[triton]'")
+            extras.require("triton", "The page-copy kernel")
             from deep_ep_py.kernels.triton.pages import TritonPages  # importing Triton takes a while
 
             self._triton = TritonPages(device)

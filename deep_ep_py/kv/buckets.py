@@ -1,9 +1,11 @@
 """Context-length buckets: a few static widths of block table, so that a graph or a compiled program serves each."""
 
 import bisect
+import struct
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
 
 from deep_ep_py.exchange.checks import check_int
@@ -95,7 +97,10 @@ class StaticTables:
         self._cache, self._buckets, self._phase, self._null = cache, buckets, phase, cache.null_block
         self._batch = check_int("batch", batch, 1, MAX_TOKENS)
         self.tables = {
-            bucket: [self._padding(ceil_div(bucket, each.block_tokens)).to(cache.device) for each in cache.geometries]
+            bucket: [
+                torch.from_numpy(self._padding(ceil_div(bucket, each.block_tokens))).to(cache.device)
+                for each in cache.geometries
+            ]
             for bucket in buckets.lengths(phase)
         }
 
@@ -115,10 +120,13 @@ class StaticTables:
                         f"need {needed}. Call blocks.grow() first."
                     )
                 width = min(len(ids), table.shape[1])
-                table[row, :width] = torch.tensor(ids[:width], dtype=torch.int32, device="cpu")
-        for table, values in zip(self.tables[bucket], filled, strict=True):
-            table.copy_(values)
+                try:  # several times as fast as torch or numpy at reading a list
+                    struct.pack_into(f"{width}i", table[row].data, 0, *ids[:width])
+                except struct.error:
+                    raise TypeError(f"Request {row}'s table must hold block ids, which are integers.") from None
+        for static, values in zip(self.tables[bucket], filled, strict=True):
+            static.copy_(torch.from_numpy(values))
         return bucket, self.tables[bucket]
 
-    def _padding(self, width: int) -> torch.Tensor:
-        return torch.full((self._batch, width), self._null, dtype=torch.int32, device="cpu")
+    def _padding(self, width: int) -> np.ndarray:
+        return np.full((self._batch, width), self._null, np.int32)

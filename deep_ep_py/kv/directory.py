@@ -9,6 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from deep_ep_py import extras
 from deep_ep_py.errors import ExchangeError, ExchangeTimeoutError, MismatchError, RankLostError
 from deep_ep_py.kv.address import Address
 from deep_ep_py.kv.messages import Ending
@@ -16,7 +17,6 @@ from deep_ep_py.kv.peers import Home, Peer
 from deep_ep_py.kv.plan import partners
 from deep_ep_py.kv.progress import Progress
 from deep_ep_py.kv.regions import CacheLayout, difference
-from deep_ep_py.links import nixl_agent
 from deep_ep_py.links.channel import Channel, Post
 from deep_ep_py.links.gloo_channel import GlooPost
 from deep_ep_py.links.nixl_channel import NixlPost
@@ -142,7 +142,7 @@ class Directory:
                     raise ConnectionError(
                         f"it was not made with {'shared_group' if kind == 'torch' else 'network=True'}"
                     )
-                if kind == "nixl" and (link == kind or nixl_agent.is_installed()):
+                if kind == "nixl" and (link == kind or extras.is_installed("nixl")):
                     self.open_nixl()
                 if kind not in self.posts:
                     raise ConnectionError(

@@ -1,7 +1,6 @@
 """The face of the KV exchange."""
 
 import hashlib
-import json
 import random
 import secrets
 import threading
@@ -11,6 +10,7 @@ from typing import Any, Self
 
 import torch.distributed as dist
 
+from deep_ep_py import extras
 from deep_ep_py.errors import ExchangeTimeoutError
 from deep_ep_py.exchange.checks import check_int
 from deep_ep_py.exchange.session import settle_options
@@ -26,13 +26,11 @@ from deep_ep_py.kv.receiving import Receiving
 from deep_ep_py.kv.regions import CacheLayout, describe
 from deep_ep_py.kv.sending import Sending
 from deep_ep_py.kv.transfer import Incoming, Outgoing
-from deep_ep_py.links import nixl_agent
 from deep_ep_py.links.bootstrap import Bootstrap
 from deep_ep_py.options import Options
 from deep_ep_py.trace import open_recorder, span
 
 _KEY_BITS = 60
-_GATHERED_CHARS = 1500  # escaped, they still fit a message of the bootstrap
 
 
 class KVExchange:
@@ -78,7 +76,7 @@ class KVExchange:
             shared_group = dist.group.WORLD
             if shared_group is None:
                 raise ValueError("link is 'torch', which needs a shared_group that has both sides.")
-        has_nixl = self._link == "nixl" or (network and (shared_group is None or nixl_agent.is_installed()))
+        has_nixl = self._link == "nixl" or (network and (shared_group is None or extras.is_installed("nixl")))
         self._new_key, self._connecting = random.Random(secrets.randbits(128)).getrandbits, threading.Lock()
 
         bootstrap = None if tp_group is None else Bootstrap(tp_group, None, self._timeout_secs)
@@ -88,7 +86,7 @@ class KVExchange:
         if bootstrap is None:
             contacts = [self._start(secret, has_nixl, shared_group)]
         else:
-            contacts = _gather(bootstrap, bootstrap.together(lambda: self._start(secret, has_nixl, shared_group)))
+            contacts = bootstrap.gather(bootstrap.together(lambda: self._start(secret, has_nixl, shared_group)))
         self.address = str(Address(self.job, secret, contacts))
         """What another job passes to `connect`. Whoever has it can read this cache."""
 
@@ -279,14 +277,6 @@ class KVExchange:
 
     def _secs(self, timeout: float | None) -> float:
         return self._timeout_secs if timeout is None else check_secs("timeout", timeout)
-
-
-def _gather(bootstrap: Bootstrap, contacts: dict[str, str]) -> list[dict[str, str]]:
-    """NIXL's metadata grows with the number of network cards, so it goes in parts."""
-    text = json.dumps(contacts)
-    starts = range(0, max(bootstrap.gather(len(text))), _GATHERED_CHARS)
-    parts = [bootstrap.gather(text[start : start + _GATHERED_CHARS]) for start in starts]
-    return [json.loads("".join(pieces)) for pieces in zip(*parts, strict=True)]
 
 
 def _outline(cache: KVCache, layout: CacheLayout) -> dict[str, Any]:

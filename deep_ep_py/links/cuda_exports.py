@@ -12,7 +12,7 @@ import torch
 from cuda.bindings import driver
 
 from deep_ep_py.layout import BASE_ALIGNMENT
-from deep_ep_py.links.cuda_ipc import _HANDLE_BYTES, _call, _open
+from deep_ep_py.links.cuda_driver import HANDLE_BYTES, call, open_handle
 from deep_ep_py.links.cuda_memory import padding_of, zeroed_tensor
 
 
@@ -20,7 +20,7 @@ def allocate(num_bytes: int, device: torch.device) -> torch.Tensor:
     """Zeroed uint8, 2 MiB aligned, that can be exported however torch's allocator is set."""
     with torch.cuda.device(device):
         _make_context_current()
-        address = int(_call(driver.cuMemAlloc, num_bytes + BASE_ALIGNMENT))
+        address = int(call(driver.cuMemAlloc, num_bytes + BASE_ALIGNMENT))
         memory, views = zeroed_tensor(address + padding_of(address), num_bytes, device)
     weakref.finalize(views(), _free, address, device).atexit = False
     return memory
@@ -34,10 +34,10 @@ def export(addresses: list[int], device: torch.device) -> list[tuple[str, int]] 
         _make_context_current()
         try:
             for address in addresses:
-                base = int(_call(driver.cuMemGetAddressRange, address)[0])
+                base = int(call(driver.cuMemGetAddressRange, address)[0])
                 if base not in handles:
-                    handle = _call(driver.cuIpcGetMemHandle, base)
-                    handles[base] = ctypes.string_at(handle.getPtr(), _HANDLE_BYTES).hex()
+                    handle = call(driver.cuIpcGetMemHandle, base)
+                    handles[base] = ctypes.string_at(handle.getPtr(), HANDLE_BYTES).hex()
                 exported.append((handles[base], address - base))
         except RuntimeError:
             return None
@@ -67,7 +67,7 @@ def open_export(
         _make_context_current()
         try:
             for handle, num_bytes in needed.items():
-                opened[handle] = _open(bytes.fromhex(handle), num_bytes)
+                opened[handle] = open_handle(bytes.fromhex(handle), num_bytes)
         except RuntimeError:
             close()
             return None
@@ -82,4 +82,4 @@ def _make_context_current() -> None:
 def _free(address: int, device: torch.device) -> None:
     with torch.cuda.device(device):
         torch.cuda.synchronize()
-        _call(driver.cuMemFree, address)
+        call(driver.cuMemFree, address)

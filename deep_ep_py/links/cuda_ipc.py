@@ -1,27 +1,24 @@
 """The link for CUDA tensors on one host.
 
-It calls the driver through `cuda-bindings`, which CUDA builds of torch bring. torch's own IPC fails on expandable
-segments in containers.
+It calls the driver itself, as torch's own IPC fails on expandable segments in containers.
 """
 
 import ctypes
 import os
 import time
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from cuda.bindings import driver
 
 from deep_ep_py.layout import BASE_ALIGNMENT
 from deep_ep_py.links.bootstrap import Bootstrap
+from deep_ep_py.links.cuda_driver import HANDLE_BYTES, call, open_handle
 from deep_ep_py.links.cuda_memory import padding_of, zeroed_tensor
 from deep_ep_py.links.interface import Link
 from deep_ep_py.links.presence import Presence, State
 
-_HANDLE_BYTES = 64
 _GRACE_SECS = 1.0  # ranks usually destroy their buffers together
 
 
@@ -50,22 +47,22 @@ def connect(bootstrap: Bootstrap, presence: Presence, device: torch.device, num_
         opened: list[int] = []
 
         def allocate() -> tuple[torch.Tensor, str]:
-            address = int(_call(driver.cuMemAlloc, num_bytes + BASE_ALIGNMENT))
+            address = int(call(driver.cuMemAlloc, num_bytes + BASE_ALIGNMENT))
             memory, views = zeroed_tensor(address + padding_of(address), num_bytes, device)
             own.append(_Allocation(address, device, presence, views))
-            handle = _call(driver.cuIpcGetMemHandle, address)
-            return memory, ctypes.string_at(handle.getPtr(), _HANDLE_BYTES).hex()
+            handle = call(driver.cuIpcGetMemHandle, address)
+            return memory, ctypes.string_at(handle.getPtr(), HANDLE_BYTES).hex()
 
         def open_peer(rank: int, handle: str, address: int) -> int:
             if presence.pids[rank] == os.getpid():  # a process cannot open its own handle
                 return address + padding_of(address)
-            opened.append(_open(bytes.fromhex(handle), num_bytes + BASE_ALIGNMENT))
+            opened.append(open_handle(bytes.fromhex(handle), num_bytes + BASE_ALIGNMENT))
             return opened[-1] + padding_of(address)
 
         def close() -> None:
             with torch.cuda.device(device):
                 while opened:
-                    _call(driver.cuIpcCloseMemHandle, opened.pop())
+                    call(driver.cuIpcCloseMemHandle, opened.pop())
 
         def free() -> None:
             others = [rank for rank, pid in presence.pids.items() if pid != os.getpid()]
@@ -83,7 +80,7 @@ def connect(bootstrap: Bootstrap, presence: Presence, device: torch.device, num_
                 lambda: addresses.extend(open_peer(rank, *offer) for rank, offer in enumerate(offers))
             ):
                 bootstrap.together(close)
-                _call(driver.cuMemFree, own.pop().address)
+                call(driver.cuMemFree, own.pop().address)
                 return objection
         except BaseException:
             close()
@@ -101,33 +98,10 @@ def connect(bootstrap: Bootstrap, presence: Presence, device: torch.device, num_
     )
 
 
-def _open(handle_bytes: bytes, num_bytes: int) -> int:
-    handle = driver.CUipcMemHandle()
-    ctypes.memmove(handle.getPtr(), handle_bytes.ljust(_HANDLE_BYTES), _HANDLE_BYTES)
-    try:
-        address = int(
-            _call(driver.cuIpcOpenMemHandle, handle, driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
-        )
-    except RuntimeError as error:
-        raise RuntimeError(f"{error} CUDA IPC needs peer access between the GPUs.") from None
-    _, mapped_bytes = _call(driver.cuMemGetAddressRange, address)
-    if mapped_bytes < num_bytes:
-        _call(driver.cuIpcCloseMemHandle, address)
-        raise RuntimeError(f"A peer shared {mapped_bytes} bytes of GPU memory, but its buffer needs {num_bytes}.")
-    return address
-
-
 def _free_retired() -> None:
     for allocation in list(_retired):
         if allocation.views() is None and not allocation.is_mapped(list(allocation.presence.pids)):
             _retired.remove(allocation)
             with torch.cuda.device(allocation.device):
                 torch.cuda.synchronize()  # callers' own kernels may still use a view that they have dropped
-                _call(driver.cuMemFree, allocation.address)
-
-
-def _call(function: Callable[..., tuple], *args: Any) -> Any:
-    status, *results = function(*args)
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"{function.__name__} failed with {status.name}.")
-    return results[0] if len(results) == 1 else results
+                call(driver.cuMemFree, allocation.address)

@@ -5,7 +5,6 @@ The group only lends its store. Each channel is a gloo group of two, as a loss c
 
 import collections
 import contextlib
-import os
 import queue
 import secrets
 import struct
@@ -19,13 +18,13 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from deep_ep_py.links import gloo
 from deep_ep_py.links.channel import BOX_BYTES, GRACE_SECS, MAX_MESSAGE_BYTES, NUM_BOXES, Delivery, host_boxes
 
 _HEAD = struct.Struct("<III")  # of a frame: the message's bytes, the box, and the box's bytes
 _FRAME_BYTES = 4096  # a longer message follows its frame
 _MOST_SENDS = 256
 _ACCEPT_SECS = 0.05
-_FOREVER = timedelta(days=3650)
 
 
 class GlooPost:
@@ -109,10 +108,9 @@ class GlooChannel:
         self._unsent.put((b"", 0, 0))
 
     def _run(self, store: dist.Store, rank: int, timeout_secs: float) -> None:
-        with contextlib.suppress(OSError):  # gloo's thread inherits this, and then does not preempt a lock's holder
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        gloo.be_unhurried()
         try:
-            group: Any = dist.ProcessGroupGloo(store, rank, 2, timedelta(seconds=timeout_secs))
+            group = gloo.new_group(store, rank, 2, timeout_secs)
         except RuntimeError:
             self._deliver((self, None))
             return
@@ -120,8 +118,8 @@ class GlooChannel:
         with contextlib.suppress(RuntimeError):  # the reader reports a broken connection
             self._write_all(group, timeout_secs)
             self.reader.join(GRACE_SECS)
-            if self.reader.is_alive():  # a wait that runs out closes the connection, which ends the reader
-                group.recv([torch.empty(1, device="cpu")], self._peer, 1).wait(timedelta(milliseconds=1))
+            if self.reader.is_alive():
+                gloo.hang_up(group, self._peer)
         self.reader.join(GRACE_SECS)
 
     def _write_all(self, group: Any, timeout_secs: float) -> None:
@@ -139,7 +137,7 @@ class GlooChannel:
 
     def _read_all(self, group: Any) -> None:
         def receive(tensor: torch.Tensor) -> np.ndarray:
-            group.recv([tensor], self._peer, 0).wait(_FOREVER)  # a shorter message fills the start
+            gloo.receive(group, self._peer, tensor)
             return tensor.numpy()
 
         frame = torch.empty(_FRAME_BYTES, dtype=torch.uint8, device="cpu")

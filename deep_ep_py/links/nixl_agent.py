@@ -4,7 +4,6 @@ Memory is named by plain addresses. NIXL's own way to pass descriptors between p
 """
 
 import contextlib
-import importlib.util
 import logging
 import os
 import secrets
@@ -16,18 +15,17 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from deep_ep_py import extras
 from deep_ep_py.errors import ExchangeError
 
 _CPU = torch.device("cpu")
 _IDLE_US = 100_000  # how long the progress thread sleeps if no event wakes it. With NIXL's default of 0 it spins
+# Two full TCP bursts. A longer write runs into BBR's pacing, whose timers then cost the sender as much as the bytes.
+_PIECE_BYTES = 120 << 10
 
 
 class NixlError(ExchangeError):
     """NIXL refused a call, or lost the peer."""
-
-
-def is_installed() -> bool:
-    return importlib.util.find_spec("nixl") is not None
 
 
 class NixlAgent:
@@ -39,8 +37,7 @@ class NixlAgent:
     """
 
     def __init__(self, *, has_progress_thread: bool = False) -> None:
-        if not is_installed():
-            raise RuntimeError("This link needs NIXL. In deep_ep_py's folder, run: pip install '.[nixl]'")
+        extras.require("nixl", "The NIXL link")
         import nixl
 
         if "NIXL_LOG_LEVEL" not in os.environ:
@@ -111,6 +108,20 @@ class NixlAgent:
             transfer = NixlTransfer(self, peer, self._call("prepare a transfer", build))
             self._transfers.add(transfer)
         return transfer
+
+    def prepare_write(
+        self,
+        peer: str,
+        local: int,
+        remote: int,
+        num_bytes: int,
+        devices: tuple[torch.device, torch.device] = (_CPU, _CPU),
+    ) -> "NixlTransfer":
+        """A write of one span."""
+        piece_bytes = _PIECE_BYTES if devices[0].type == "cpu" else num_bytes
+        offsets = np.arange(0, num_bytes, piece_bytes)[::-1]  # NIXL joins pieces that follow each other
+        sizes = np.minimum(piece_bytes, num_bytes - offsets)
+        return self.prepare("WRITE", peer, local + offsets, remote + offsets, sizes, devices)
 
     def notify(self, peer: str, message: bytes) -> None:
         """Sends `message` without waiting."""

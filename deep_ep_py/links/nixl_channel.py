@@ -10,7 +10,6 @@ import secrets
 import struct
 import time
 
-import numpy as np
 import torch
 
 from deep_ep_py import libc
@@ -20,8 +19,6 @@ from deep_ep_py.links.nixl_agent import NixlAgent, NixlError, NixlTransfer
 _HEAD = struct.Struct("<QB")  # the channel's number, and the kind
 _OPEN, _MESSAGE, _PING, _BYE = range(4)
 _BOXES = struct.Struct("<QiI")  # in an _OPEN: the inboxes' address, their GPU or -1, and the metadata's bytes
-# Two full TCP bursts. A longer write runs into BBR's pacing, whose timers then cost the sender as much as the bytes.
-_PIECE_BYTES = 120 << 10
 _PING_SECS = 0.2  # a death only shows when something is sent
 _LEAST_SILENCE_SECS = 30.0  # a peer that says nothing for this long, and for the timeout, is taken for lost
 
@@ -180,11 +177,9 @@ class NixlChannel:
         if write is None or size != num_bytes:
             if write is not None:
                 write.release()
-            piece_bytes = _PIECE_BYTES if self._post.device.type == "cpu" else num_bytes
-            offsets = np.arange(0, num_bytes, piece_bytes)[::-1]  # NIXL joins pieces that follow each other
-            local, remote = (start + box * BOX_BYTES + offsets for start in (self.outboxes.data_ptr(), self.remote[0]))
-            sizes = np.minimum(piece_bytes, num_bytes - offsets)
-            devices = self._post.device, self.remote[1]
-            write = self._post.agent.prepare("WRITE", self.peer, local, remote, sizes, devices)
+            local, remote = (start + box * BOX_BYTES for start in (self.outboxes.data_ptr(), self.remote[0]))
+            write = self._post.agent.prepare_write(
+                self.peer, local, remote, num_bytes, (self._post.device, self.remote[1])
+            )
             self._prepared[box] = num_bytes, write
         return write

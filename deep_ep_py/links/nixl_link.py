@@ -86,7 +86,7 @@ class NixlCarrier:
             if span is None:
                 return self._agent.notify(self._names[peer], frame)
             source, target = self._wires[peer].mirror.data_ptr() + span.start, self._addresses[peer] + span.start
-            write = self._agent.prepare("WRITE", self._names[peer], [source], [target], [span.stop - span.start])
+            write = self._agent.prepare_write(self._names[peer], source, target, span.stop - span.start)
             if write.post(frame):
                 write.release()
             else:

@@ -1,23 +1,19 @@
 """Carries frames over a private gloo group. It needs nothing but torch."""
 
 import contextlib
-import os
 import secrets
 import threading
-from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from deep_ep_py.layout import FRAME_HEAD_BYTES
+from deep_ep_py.links import gloo
 from deep_ep_py.links.bootstrap import Bootstrap
 from deep_ep_py.links.wire import Wire
 
-_FOREVER = timedelta(days=3650)  # a gloo timeout would close the connections to healthy ranks too
 _JOIN_SECS = 1.0
-_UNUSED_TAG = 1
 
 
 class TorchCarrier:
@@ -31,9 +27,9 @@ class TorchCarrier:
         store = dist.PrefixStore(f"deep_ep_py/{bootstrap.gather(secrets.token_hex(8))[0]}", bootstrap.store())
         # Groups of its own, since closing one is the only way to end a receive. gloo sends when the receiver asks, and
         # on one connection that request would queue behind the data going the other way. So each direction has one.
-        self._rank = bootstrap.rank
+        self._rank, place = bootstrap.rank, (bootstrap.rank, bootstrap.num_ranks, bootstrap.timeout_secs)
         self._groups = bootstrap.together(
-            lambda: [_new_group(dist.PrefixStore(way, store), bootstrap) for way in ("up", "down")]
+            lambda: [gloo.new_group(dist.PrefixStore(way, store), *place) for way in ("up", "down")]
         )
 
     def start(self, wires: dict[int, Wire]) -> None:
@@ -63,37 +59,20 @@ class TorchCarrier:
     def close(self) -> None:
         for peer, thread in self._threads.items():
             if not self._wires[peer].has_ended.is_set():
-                # gloo closes all of a group's connections when one wait runs out.
-                with contextlib.suppress(RuntimeError):
-                    self._receive(peer, torch.empty(1, device="cpu"), _UNUSED_TAG, timedelta(milliseconds=1))
+                gloo.hang_up(self._groups[self._rank < peer], peer)
             if thread is not threading.current_thread():  # the garbage collector can run on any thread
                 thread.join(_JOIN_SECS)
         del self._groups
 
-    def _receive(self, peer: int, tensor: torch.Tensor, tag: int = 0, timeout: timedelta = _FOREVER) -> None:
-        self._groups[self._rank < peer].recv([tensor], peer, tag).wait(timeout)
+    def _receive(self, peer: int, tensor: torch.Tensor) -> None:
+        gloo.receive(self._groups[self._rank < peer], peer, tensor)
 
     def _receive_all(self, peer: int, wire: Wire) -> None:
         frame = torch.zeros(FRAME_HEAD_BYTES + self.inline_bytes, dtype=torch.uint8, device="cpu")
         view = frame.numpy().data
         try:
             while not wire.has_ended.is_set():
-                self._receive(peer, frame)  # a shorter frame fills the start
+                self._receive(peer, frame)
                 wire.apply(view)
         except RuntimeError:
             wire.end(has_left=False)
-
-
-def _new_group(store: dist.Store, bootstrap: Bootstrap) -> Any:
-    """gloo's socket thread spins on a lock that senders hold. If waking it preempts the sender, it spins for a whole
-    time slice. Threads of the batch policy do not preempt, and it inherits that from the thread that makes the group.
-    """
-
-    def build() -> Any:
-        with contextlib.suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        timeout = timedelta(seconds=bootstrap.timeout_secs)
-        return dist.ProcessGroupGloo(store, bootstrap.rank, bootstrap.num_ranks, timeout)
-
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(build).result()

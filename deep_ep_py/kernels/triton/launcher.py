@@ -16,7 +16,7 @@ from deep_ep_py.links.interface import DeviceLibrary
 
 # Triton specialises on integers that are 1, multiples of 16, or small. A kernel compiled for this one takes any.
 _ANY_INTEGER = (1 << 40) + 1
-_interpreter_lock = threading.Lock()  # the interpreter's state is global
+interpreter_lock = threading.Lock()  # the interpreter's state is global
 
 Launcher = Callable[..., None]
 """`launcher(num_programs, launch, *args)`"""
@@ -70,7 +70,7 @@ def launcher_for(
 
 def _interpret(kernel: Any, spec: Spec, num_programs: int, *args: Any) -> None:
     # The interpreter computes in numpy, which warns of the infinities that a GPU takes in its stride.
-    with _interpreter_lock, np.errstate(all="ignore"):
+    with interpreter_lock, np.errstate(all="ignore"):
         kernel[num_programs,](*(type(words)(*map(_as_int64, words)) for words in args), spec)
 
 

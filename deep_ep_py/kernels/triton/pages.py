@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from deep_ep_py.kernels.triton.launcher import _interpreter_lock
+from deep_ep_py.kernels.triton.launcher import interpreter_lock
 from deep_ep_py.kernels.triton.primitives import INTERPRETED, aligned_pointer
 
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
@@ -72,7 +72,7 @@ class TritonPages:
     def scope(self) -> contextlib.ExitStack:
         stack = contextlib.ExitStack()
         if self._stream is None:
-            stack.enter_context(_interpreter_lock)
+            stack.enter_context(interpreter_lock)
         else:
             stack.enter_context(torch.cuda.device(self._device))
             stack.enter_context(torch.cuda.stream(self._stream))
