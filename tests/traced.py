@@ -92,7 +92,7 @@ def every_kind_of_call(world, folder, seeds):
             }
             _, _, row_weights, handle, _ = buffer.dispatch(sent, ids, weights, **manner)
             if flip():  # as autograd does when it offloads what it has saved
-                route = dataclasses.replace(handle.route, sent=handle.route.sent.clone())
+                route = handle.route._replace(sent=handle.route.sent.clone())
                 handle = dataclasses.replace(handle, route=route)
             buffer.combine(
                 buffer.dispatch(x, handle=handle)[0], handle, row_weights if flip() else None, x if flip() else None
