@@ -78,3 +78,20 @@ def test_no_rank_outlives_a_killed_command(tmp_path):
             time.sleep(0.02)
         os.kill(process.pid, signal.SIGKILL)
         assert process.communicate(timeout=20)[0] == b""  # it returns once every rank has closed the pipe
+
+
+def test_check_needs_no_extra_and_the_other_commands_say_what_to_install():
+    hidden = ["tqdm", "triton", "nixl", "nvshmem", "transformers", "mpi4py"]
+    program = f"""
+import sys
+sys.modules.update(dict.fromkeys({hidden}))
+import deep_ep_py.check, deep_ep_py.kv, deep_ep_py.nn
+from deep_ep_py.cli import main
+print(main(["check", "--device", "cpu"]), main(["trace", "report", "tests/trace_v1"]))
+deep_ep_py.nn.register_with_transformers()
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=Path(__file__).parents[1], capture_output=True, text=True
+    )
+    assert done.stdout.endswith("0 2\n"), done.stderr
+    assert "Run: pip install tqdm" in done.stderr and "Run: pip install transformers accelerate" in done.stderr
