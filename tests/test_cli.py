@@ -90,8 +90,6 @@ from deep_ep_py.cli import main
 print(main(["check", "--device", "cpu"]), main(["trace", "report", "tests/trace_v1"]))
 deep_ep_py.nn.register_with_transformers()
 """
-    done = subprocess.run(
-        [sys.executable, "-c", program], cwd=Path(__file__).parents[1], capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, "-c", program], cwd=_ROOT, capture_output=True, text=True)
     assert done.stdout.endswith("0 2\n"), done.stderr
     assert "Run: pip install tqdm" in done.stderr and "Run: pip install transformers accelerate" in done.stderr

@@ -8,7 +8,6 @@ import contextlib
 import torch
 
 from deep_ep_py import extras
-from deep_ep_py.errors import ExchangeError
 from deep_ep_py.layout import BufferLayout
 from deep_ep_py.links import cuda_memory
 from deep_ep_py.links.bootstrap import Bootstrap
@@ -73,6 +72,6 @@ def _open_carrier(
     if not reason:
         try:
             return NixlCarrier(bootstrap, memory, far, sources), ""
-        except ExchangeError as error:
+        except (RuntimeError, ImportError, OSError) as error:  # a broken install too, as every rank must go on alike
             reason = str(error)
     return TorchCarrier(bootstrap), reason
