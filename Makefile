@@ -30,6 +30,7 @@ bench: $(VENV)/dev
 	$(BIN)/python benchmarks/everything.py
 
 # Tests a copy of the C++ that is built with the address and undefined-behaviour sanitizers.
+# They hold on to freed memory, so the tests that measure it are left out.
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -g1
 sanitize: $(VENV)/dev
 	$(BIN)/pip install -q "setuptools>=77" pybind11
@@ -39,7 +40,7 @@ sanitize: $(VENV)/dev
 		$(abspath $(BIN))/python setup.py -q build_ext --inplace --force
 	cd build/sanitized && PYTHONPATH=$$PWD ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		$(abspath $(BIN))/pytest -q -m native -k "not test_memory"
+		$(abspath $(BIN))/pytest -q -m native -k "not test_memory and not memory_flat"
 
 $(VENV)/base:
 	$(PYTHON) -m venv $(VENV)
