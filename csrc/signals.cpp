@@ -87,7 +87,7 @@ bool Peers::await(Wait wait, Word* wait_stats, const HasCome& has_come) const {
   for (Word last = start; last - start < kSliceNs;) {
     if (poll_) {
       poll_();
-      if (!busy_ns_) sched_yield();
+      sched_yield();  // ranks in other containers may share this core unseen
     } else if (last - start < std::min(kSpinNs, busy_ns_)) {
       relax();
     } else if (last - start < busy_ns_) {

@@ -26,9 +26,7 @@ class CpuKernels:
             site.report.data_ptr(),
             site.layout.control_offset,
             site.layout.can_shrink,
-            _BUSY_NS
-            if site.has_own_core and (relay is None or relay.poll)
-            else 0,  # or a relay's threads need the core
+            _BUSY_NS if site.has_own_core and relay is None else 0,  # or a relay's threads need the core
             None if relay is None else relay.poll,
             None if site.link.loans is None else site.link.loans.borrow,
         )
