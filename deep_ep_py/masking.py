@@ -36,7 +36,7 @@ class Masking(Endpoint):
         if mask and rank == self.rank:
             raise ValueError(f"rank_to_mask is {rank}, which is this rank. To leave, call destroy().")
         if mask:
-            self._session.evict(rank)
+            self._session.watch.evict([rank])
         elif self._session.mask[rank]:
             raise ValueError(
                 f"Rank {rank} is masked and has missed calls, so mask=False cannot take it back. "

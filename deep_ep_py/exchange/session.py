@@ -194,9 +194,6 @@ class Session:
             self.run(call, self._regroup)
             self.synchronize()
 
-    def evict(self, rank: int) -> None:
-        self.watch.evict([rank])
-
     @property
     def mask(self) -> torch.Tensor:
         """int64 [R], on the device: 1 for a masked rank."""

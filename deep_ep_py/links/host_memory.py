@@ -26,6 +26,7 @@ def connect(bootstrap: Bootstrap, presence: Presence, device: torch.device, layo
     segments = share_segments(bootstrap, layout.num_bytes)
     near = {peer: each.memory for peer, each in enumerate(segments) if each is not None and peer in presence.pids}
     mirrors = {peer: sparse_zeros(layout.num_bytes) for peer in ranks if peer not in near}
+    buffers = near | mirrors
     written = [mirror[span] for mirror in mirrors.values() for span in layout.spans_written_by(rank)]
     memory, relay, loans, name, reason = near[rank], None, None, "", ""
     with contextlib.ExitStack() as stack:
@@ -40,13 +41,13 @@ def connect(bootstrap: Bootstrap, presence: Presence, device: torch.device, layo
             loans = stack.enter_context(contextlib.closing(Loans(presence)))
         return Link(
             memory=memory,
-            addresses=[(near | mirrors)[peer].data_ptr() for peer in ranks],
+            addresses=[buffers[peer].data_ptr() for peer in ranks],
             names=[name if peer in mirrors else "shared memory" for peer in ranks],
             reasons=[reason if peer in mirrors else "" for peer in ranks],
             host_of=presence.host_of,
             relay=relay,
             loans=loans,
-            resources=(near, mirrors),
+            resources=buffers,
             close=stack.pop_all().close,
         )
 
